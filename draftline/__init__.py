@@ -1,0 +1,29 @@
+"""Generate datasets with language models: every row accounted for, every row reproducible."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from draftline.errors import DraftlineError, RefusedError
+
+if TYPE_CHECKING:
+    from draftline.configs import JobConfig
+    from draftline.engine.llm import LLM
+    from draftline.pipelines.job import run_job
+    from draftline.pipelines.stage import generate
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "DraftlineError", "JobConfig", "RefusedError", "generate", "run_job"]
+
+# Imported on first use, so that `--help` is quick and `LLM` needs no Ray.
+_HOMES = {
+    "JobConfig": "draftline.configs",
+    "LLM": "draftline.engine.llm",
+    "generate": "draftline.pipelines.stage",
+    "run_job": "draftline.pipelines.job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'draftline' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""What Ray runs: the Ray Data worker and the Ray Serve deployment."""

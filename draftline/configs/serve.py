@@ -1,0 +1,7 @@
+"""The online endpoint's settings."""
+
+from draftline.configs.section import Section
+
+
+class ServeConfig(Section):
+    pass

@@ -1,0 +1,1 @@
+"""Turning logits into tokens: strategies, logit processors, stops and drafters."""

@@ -1,0 +1,1 @@
+"""The Engine protocol, its backends, and the two ways to drive one: `LLM` and `EngineThread`."""

@@ -1,0 +1,1 @@
+"""The native backend: a scheduler, a paged cache and one step loop."""

@@ -1,0 +1,32 @@
+"""What `LLM`, the job's actors and Serve need from a backend."""
+
+from typing import Protocol
+
+from draftline.decoding.types import Request, Update
+
+
+class Engine(Protocol):
+    """A continuous batch. Not thread-safe: `EngineThread` shares one among concurrent callers."""
+
+    def add(self, request: Request) -> None:
+        """Queue a request, or raise `RowError` if it can never run here."""
+
+    def cancel(self, request: Request) -> None:
+        """Drop a request and free what it holds. It gets no further update. Unknown requests are ignored."""
+
+    def step(self) -> list[Update]:
+        """Advance the batch. A row's failure is its result; an exception means that the engine is dead."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request still awaits its result."""
+
+    def stats(self) -> dict[str, float]:
+        """Counters and gauges. One that the backend cannot measure is left out.
+
+        Counters: steps, prompt_tokens, cached_prompt_tokens, generated_tokens, drafted_tokens, accepted_tokens,
+        preemptions. Gauges: running_requests, waiting_requests, pages_used, pages_peak, pages_total.
+        """
+
+    def close(self) -> None:
+        """Free the model and its cache."""

@@ -1,0 +1,1 @@
+"""Checkpoints, the decoder, the MTP head and the kernels they run on."""

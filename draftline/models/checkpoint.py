@@ -1,0 +1,144 @@
+"""A model's files, from a folder or the hub. Only JSON and safetensors are read, and no code is run."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from draftline.configs import ModelConfig
+from draftline.errors import RefusedError
+
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_FINGERPRINT_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: ModelConfig
+    folder: Path
+    commit: str | None
+    """The hub commit, or None for a local folder."""
+
+    @classmethod
+    def open(cls, model: ModelConfig, *, weights: bool = False) -> "Checkpoint":
+        """Find the model. From the hub, weights are downloaded only if asked for."""
+        folder = Path(model.name).expanduser()
+        commit = None
+        if not folder.is_dir():
+            folder = _download(model, weights)
+            commit = folder.name
+        if not (folder / "config.json").is_file():
+            raise RefusedError(f"{model.name} has no config.json; model.name takes a hub id or a checkpoint folder")
+        return cls(model, folder, commit)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._read_json("config.json")
+
+    @cached_property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part of the config, which multimodal checkpoints nest."""
+        return {**self.config, **(self.config.get("text_config") or {})}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise RefusedError(f"cannot load the tokenizer of {self.model.name}: {error}") from None
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when files are missing
+            raise RefusedError(f"{self.model.name} has no tokenizer files; add its tokenizer.json")
+        return tokenizer
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.text_config.get("vocab_size") or len(self.tokenizer))
+
+    @cached_property
+    def max_length(self) -> int:
+        """The context limit: prompt and output together."""
+        trained, wanted = self.text_config.get("max_position_embeddings"), self.model.max_length
+        if wanted and trained and wanted > trained:
+            raise RefusedError(f"model.max_length is {wanted}, but {self.model.name} has a context of {trained}")
+        if not (wanted or trained):
+            raise RefusedError(f"{self.model.name} does not state its context length; set model.max_length")
+        return int(wanted or trained)
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        has_generation_config = (self.folder / "generation_config.json").is_file()
+        stated = self._read_json("generation_config.json").get("eos_token_id") if has_generation_config else None
+        if stated is None:
+            stated = self.text_config.get("eos_token_id")
+        ids = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]
+        return frozenset(token for token in ids if token is not None and token < self.vocab_size)
+
+    @cached_property
+    def revision(self) -> str:
+        """Names this exact model: the hub commit, or a digest of a folder's contents."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256(self.weights_fingerprint.encode())
+        for path in sorted({path for pattern in _DESCRIPTION_FILES for path in self.folder.glob(pattern)}):
+            digest.update(path.name.encode() + path.read_bytes())
+        return f"local-{digest.hexdigest()[:32]}"
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        if (self.folder / "model.safetensors.index.json").is_file():
+            names = sorted(set(self._read_json("model.safetensors.index.json").get("weight_map", {}).values()))
+        else:
+            names = sorted(path.name for path in self.folder.glob("*.safetensors"))
+        if not names:
+            raise RefusedError(f"{self.model.name} has no safetensors weights; pickled ones are never loaded")
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise RefusedError(f"{self.model.name} lacks the weight shard {name}; download it again")
+        return [self.folder / name for name in names]
+
+    @cached_property
+    def weights_fingerprint(self) -> str:
+        """A digest of every tensor's name, shape and first bytes: quick, and the same however it is sharded."""
+        digests = []
+        for path in self.weight_files:
+            with path.open("rb") as file:
+                size = min(int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size)
+                try:
+                    header = json.loads(file.read(size))
+                except ValueError:
+                    raise RefusedError(f"{path} is not a safetensors file; download it again") from None
+                header.pop("__metadata__", None)
+                for name, entry in header.items():
+                    start, end = entry["data_offsets"]
+                    file.seek(8 + size + start)
+                    sample = file.read(min(end - start, _FINGERPRINT_BYTES))
+                    digests.append(hashlib.sha256(f"{name}{entry['shape']}".encode() + sample).digest())
+        return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise RefusedError(f"cannot read {name} of {self.model.name}: {error}") from None
+
+
+def _download(model: ModelConfig, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not weights:
+        disable_progress_bars()
+    patterns = _DESCRIPTION_FILES + (["model*.safetensors"] if weights else [])
+    try:
+        return Path(snapshot_download(model.name, revision=model.revision, allow_patterns=patterns))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise RefusedError(
+            f"the model {model.name!r} is not a folder, and the hub did not supply it ({cause}); "
+            "check model.name, model.revision and, for a gated model, HF_TOKEN"
+        ) from None

@@ -1,0 +1,1 @@
+"""The job: plan, read, write, resume and submit."""
