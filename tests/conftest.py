@@ -1,4 +1,5 @@
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -13,3 +14,16 @@ def tiny(tmp_path_factory):
         return make_checkpoint(tmp_path_factory.mktemp(architecture), architecture, **options)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One private Ray for the whole run. Gives its address, for subprocesses that should join it."""
+    import ray
+
+    from draftline.actors.cluster import ray_session
+
+    # Workers import the tests' engines by module name.
+    workers = {"env_vars": {"PYTHONPATH": str(Path(__file__).parent.parent)}}
+    with ray_session("local", num_cpus=4, num_gpus=0, runtime_env=workers):
+        yield ray.get_runtime_context().gcs_address

@@ -110,14 +110,18 @@ def apply_assignments(values: dict[str, Any], assignments: Iterable[str]) -> Non
             raise RefusedError(f"the value of --set {dotted} is not valid YAML; put it in quotes") from None
         if value is None and text.lstrip().startswith("#"):  # `###` is a stop string here, not a comment
             value = text
-        *parents, key = dotted.strip().split(".")
-        section = values
-        for parent in parents:
-            if not isinstance(section.get(parent), dict):
-                section[parent] = {"name": section[parent]} if parent == "model" and section.get(parent) else {}
-            section = section[parent]
-        if parents == ["decoding"]:  # the flag wins over the file under either spelling
-            key = DecodingConfig.aliases.get(key, key)
-            for alias in (alias for alias, name in DecodingConfig.aliases.items() if name == key):
-                section.pop(alias, None)
-        section[key] = value
+        assign(values, dotted.strip(), value)
+
+
+def assign(values: dict[str, Any], dotted: str, value: Any) -> None:
+    *parents, key = dotted.split(".")
+    section = values
+    for parent in parents:
+        if not isinstance(section.get(parent), dict):
+            section[parent] = {"name": section[parent]} if parent == "model" and section.get(parent) else {}
+        section = section[parent]
+    if parents == ["decoding"]:  # the flag wins over the file under either spelling
+        key = DecodingConfig.aliases.get(key, key)
+        for alias in (alias for alias, name in DecodingConfig.aliases.items() if name == key):
+            section.pop(alias, None)
+    section[key] = value

@@ -1,0 +1,168 @@
+"""The `draftline` command. Each command imports what it needs, so that `--help` stays quick."""
+
+import json
+import os
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from draftline import __version__
+from draftline.errors import DraftlineError, RefusedError
+
+if TYPE_CHECKING:
+    from draftline.configs import JobConfig
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Config = Annotated[Path | None, typer.Argument(metavar="[CONFIG]", help="A YAML settings file.", show_default=False)]
+Model = Annotated[str | None, typer.Option(metavar="M", help="A hub id or a checkpoint folder.")]
+Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output folder, local or s3://.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A dotted key and a YAML value, such as decoding.n=4."),
+]
+
+
+class ExportFormat(StrEnum):
+    JSONL = "jsonl"
+    OPENAI_BATCH = "openai-batch"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"draftline {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Generate datasets with language models: every row accounted for, every row reproducible."""
+
+
+@app.command()
+def run(
+    config: Config = None,
+    model: Model = None,
+    inputs: Annotated[
+        list[str] | None, typer.Option("--input", metavar="PATH", help="A file, folder, glob or s3:// URL. Repeatable.")
+    ] = None,
+    output: Annotated[str | None, typer.Option(metavar="DIR", help="The output folder, local or s3://.")] = None,
+    assignments: Assignments = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run only the first N input rows.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan and the first prompts. Loads no weights, writes nothing.")
+    ] = False,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Also redo the error rows.")] = False,
+) -> None:
+    """Run a job. The same command again resumes it."""
+    settings = _settings(config, assignments, {"model.name": model, "input.paths": inputs, "output.path": output})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a spot machine's notice ends the job like Ctrl-C
+    if dry_run:
+        from draftline.pipelines.preview import preview_job
+
+        preview_job(settings, limit=limit)
+        return
+    from draftline.pipelines.job import run_job
+
+    run_job(settings, limit=limit, retry_failed=retry_failed)
+
+
+@app.command()
+def status(
+    output: Output, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+) -> None:
+    """Report on a job, and check its parts against the plan."""
+    from draftline.pipelines.output.report import read_report
+
+    report = read_report(output)
+    print(json.dumps(report.as_dict(), indent=2) if as_json else report.describe())
+
+
+@app.command()
+def export(
+    output: Output,
+    to: Annotated[str, typer.Option(metavar="FILE", help="The file to write, local or s3://.")],
+    file_format: Annotated[ExportFormat, typer.Option("--format", help="The file's format.")] = ExportFormat.JSONL,
+) -> None:
+    """Write a job's results as one file, in input order."""
+    from draftline.pipelines.output.export import export_results
+
+    export_results(output, to, file_format.value)
+
+
+@app.command()
+def serve(
+    config: Config = None,
+    model: Model = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    assignments: Assignments = None,
+) -> None:
+    """Start an OpenAI-compatible endpoint on Ray Serve."""
+    settings = _settings(config, assignments, {"model.name": model})
+    from draftline.actors.serve.launch import run_server
+
+    run_server(settings, host=host, port=port)
+
+
+@app.command()
+def submit(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML settings file.")],
+    address: Annotated[str, typer.Option(metavar="URL", help="Ray's Jobs API, such as http://127.0.0.1:8265.")],
+    assignments: Assignments = None,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Return once the cluster has the job.")] = False,
+) -> None:
+    """Run a job on a cluster, through Ray's Jobs API."""
+    settings = _settings(config, assignments, {})
+    from draftline.pipelines.submit import submit_job
+
+    raise typer.Exit(submit_job(settings, address=address, wait=not no_wait))
+
+
+@app.command("train-head")
+def train_head(
+    output: Output,
+    to: Annotated[str, typer.Option(metavar="DIR", help="The folder to write the head to.")],
+    epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Passes over the results.")] = None,
+    max_minutes: Annotated[float | None, typer.Option(min=0, metavar="M", help="Stop after M minutes.")] = None,
+    max_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use at most N results.")] = None,
+) -> None:
+    """Train an MTP head for a job's model on that job's results."""
+    from draftline.pipelines.train_head import train_head_from_output
+
+    train_head_from_output(output, to, epochs=epochs, max_minutes=max_minutes, max_rows=max_rows)
+
+
+def _settings(config: Path | None, assignments: list[str] | None, flags: dict[str, Any]) -> "JobConfig":
+    """The file, then the flags, then `--set`."""
+    from draftline.configs.job import JobConfig, apply_assignments, assign, read_yaml
+
+    values = read_yaml(config) if config else {}
+    for dotted, value in flags.items():
+        if value:
+            assign(values, dotted, value)
+    apply_assignments(values, assignments or [])
+    if not values.get("model"):
+        raise RefusedError("no model is named; give --model, or model.name in a settings file")
+    return JobConfig.parse(values)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app()  # exits with 130 on Ctrl-C
+    except DraftlineError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, RefusedError) else 1)
+
+
+if __name__ == "__main__":
+    main()
