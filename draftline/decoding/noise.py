@@ -1,0 +1,40 @@
+"""Keyed randomness: the noise behind a token depends on (seed, id, index, position) and nothing else.
+
+Sampler version 1, which stored outputs rely on:
+
+1. key = the 8-byte BLAKE2b digest, little-endian, of the JSON text `[seed, id, index]`.
+2. stream = mix(key, position), where position counts generated tokens from 0 and mix is SplitMix64.
+3. Draw c of a stream is the exponential E = -log((top 52 bits of mix(stream, c) + 0.5) / 2^52).
+4. The vocabulary is cut into blocks of 256 tokens. The block with the largest mass / E wins, using draw
+   256 + its number; within it the token with the largest probability / E wins, using draw (token mod 256).
+
+Each round is a Gumbel-max draw, so the result is an exact sample, for a few hundred draws and not one per token.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+from numpy.typing import NDArray
+
+SAMPLER_VERSION = 1
+BLOCK = 256
+
+
+def candidate_key(seed: int, row_id: str, index: int) -> int:
+    digest = hashlib.blake2b(json.dumps([seed, row_id, index]).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def exponentials(keys: list[int], positions: list[int], vocab_size: int) -> NDArray[np.float64]:
+    """[rows, BLOCK + blocks]: every draw that a row can need. Made on the host, so all devices get the same bits."""
+    streams = _mix(np.array(keys, np.uint64), np.array(positions, np.uint64))
+    bits = _mix(streams[:, None], np.arange(BLOCK + -(-vocab_size // BLOCK), dtype=np.uint64))
+    return -np.log(((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52)
+
+
+def _mix(state: NDArray[np.uint64], counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    z = state + (counter + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))

@@ -1,0 +1,141 @@
+"""The gated delta rule, token by token in compiled code: a head's state stays in cache for a whole chunk."""
+
+import numpy as np
+from numba import prange
+from numpy.typing import NDArray
+
+from draftline.models.kernels.cpu.linear import Floats, normalise
+from draftline.models.kernels.cpu.simd import exp, kernel
+
+_ONE = np.float32(1)
+
+
+@kernel()
+def _convolve(projected: Floats, token: int, start: int, history: Floats, conv: Floats, out: Floats) -> None:
+    reach = len(history)
+    out[:] = 0
+    for tap in range(reach + 1):
+        source = token - reach + tap
+        inputs, weights = projected[source] if source >= start else history[reach + source - start], conv[tap]
+        for channel in range(len(out)):
+            out[channel] += inputs[channel] * weights[channel]
+    for channel in range(len(out)):
+        out[channel] /= _ONE + exp(-out[channel])
+
+
+@kernel()
+def _remember(inputs: Floats, history: Floats) -> None:
+    for place in range(len(history)):
+        source = place + len(inputs)
+        kept, row = history[place], history[source] if source < len(history) else inputs[source - len(history)]
+        for channel in range(len(kept)):
+            kept[channel] = row[channel]
+
+
+@kernel()
+def _inverse_length(vector: Floats) -> np.float32:
+    squares = np.float32(1e-6)
+    for index in range(len(vector)):
+        squares += vector[index] * vector[index]
+    return _ONE / np.sqrt(squares)
+
+
+@kernel()
+def _advance(
+    state: Floats,
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    strength: np.float32,
+    decay: np.float32,
+    write: Floats,
+    read: Floats,
+) -> None:
+    key_scale, query_scale = _inverse_length(key), _inverse_length(query) / np.float32(np.sqrt(len(query)))
+    write[:] = 0
+    read[:] = 0
+    for i in range(len(key)):
+        row, k = state[i], key[i] * key_scale
+        for j in range(len(value)):
+            write[j] += k * row[j]
+    for j in range(len(value)):
+        write[j] = strength * (value[j] - decay * write[j])
+    for i in range(len(key)):
+        row, k, q = state[i], key[i] * key_scale, query[i] * query_scale
+        for j in range(len(value)):
+            row[j] = decay * row[j] + k * write[j]
+            read[j] += q * row[j]
+
+
+@kernel()
+def _run_head(
+    head: int,
+    mixed: Floats,
+    projected: Floats,
+    known: int,
+    state: Floats,
+    decay_rate: Floats,
+    decay_bias: Floats,
+    norm: Floats,
+    eps: float,
+    out: Floats,
+) -> None:
+    (key_dim, value_dim), value_heads, channels = state.shape, len(decay_rate), mixed.shape[1]
+    keys_width = (channels - value_heads * value_dim) // 2
+    query_at = head // (value_heads * key_dim // keys_width) * key_dim
+    key_at, value_at, own = keys_width + query_at, 2 * keys_width + head * value_dim, head * value_dim
+    write, read = np.empty(value_dim, np.float32), np.empty(value_dim, np.float32)
+    for token in range(len(mixed)):
+        if token == known:
+            state = state.copy()  # drafts leave no trace
+        row, scalars = mixed[token], projected[token, channels + value_heads * value_dim :]
+        strength = _ONE / (_ONE + exp(-scalars[head]))
+        decay = np.float32(
+            np.exp(-decay_rate[head] * np.logaddexp(0.0, scalars[value_heads + head] + decay_bias[head]))
+        )
+        query, key = row[query_at : query_at + key_dim], row[key_at : key_at + key_dim]
+        _advance(state, query, key, row[value_at : value_at + value_dim], strength, decay, write, read)
+        gate, result = projected[token, channels + own :], out[token, own:]
+        normalise(read, norm, eps, result)
+        for j in range(value_dim):
+            result[j] *= gate[j] / (_ONE + exp(-gate[j]))
+
+
+@kernel(parallel=True)
+def delta_net(
+    projected: Floats,
+    conv: Floats,
+    decay_rate: Floats,
+    decay_bias: Floats,
+    norm: Floats,
+    eps: float,
+    history: Floats,
+    state: Floats,
+    owners: NDArray[np.int32],
+    offsets: NDArray[np.int32],
+    slots: NDArray[np.int32],
+    drafts: NDArray[np.int32],
+    out: Floats,
+) -> None:
+    """Shapes are as in `Kernels.delta_net`."""
+    mixed = np.empty((len(projected), conv.shape[1]), np.float32)
+    for token in prange(len(projected)):
+        _convolve(projected, np.int64(token), offsets[owners[token]], history[slots[owners[token]]], conv, mixed[token])
+    for item in prange(len(decay_rate) * len(slots)):  # heads outermost, so that threads share a long chunk
+        head, sequence = np.int64(item) // len(slots), np.int64(item) % len(slots)
+        start, end, slot = offsets[sequence], offsets[sequence + 1], slots[sequence]
+        known = end - start - drafts[sequence]
+        if head == 0:
+            _remember(projected[start : start + known], history[slot])
+        _run_head(
+            head,
+            mixed[start:end],
+            projected[start:end],
+            known,
+            state[slot, head],
+            decay_rate,
+            decay_bias,
+            norm,
+            eps,
+            out[start:end],
+        )
