@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ class Checkpoint:
         folder = Path(model.name).expanduser()
         commit = None
         if not folder.is_dir():
-            folder = _download(model, weights)
+            folder = _download(model.name, model.revision, weights)
             commit = folder.name
         if not (folder / "config.json").is_file():
             raise RefusedError(f"{model.name} has no config.json; model.name takes a hub id or a checkpoint folder")
@@ -127,18 +127,19 @@ class Checkpoint:
             raise RefusedError(f"cannot read {name} of {self.model.name}: {error}") from None
 
 
-def _download(model: ModelConfig, weights: bool) -> Path:
+@cache
+def _download(name: str, revision: str | None, weights: bool) -> Path:
+    """The hub is asked once in a process, so a branch that moves cannot change the model under it."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    if not weights:
-        disable_progress_bars()
+    if weights:
+        revision = _download(name, revision, False).name
     patterns = _DESCRIPTION_FILES + (["model*.safetensors"] if weights else [])
     try:
-        return Path(snapshot_download(model.name, revision=model.revision, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise RefusedError(
-            f"the model {model.name!r} is not a folder, and the hub did not supply it ({cause}); "
+            f"the model {name!r} is not a folder, and the hub did not supply it ({cause}); "
             "check model.name, model.revision and, for a gated model, HF_TOKEN"
         ) from None

@@ -3,9 +3,30 @@
 from collections.abc import Iterable
 
 from draftline.configs import DecodingConfig, EngineSettings
+from draftline.decoding.grammar import grammar_of
 from draftline.errors import RefusedError
+from draftline.models.architecture import Architecture
+from draftline.models.checkpoint import Checkpoint
+from draftline.models.head_files import read_head_config
 
 
 def check_native(settings: EngineSettings, decodings: Iterable[DecodingConfig]) -> None:
     if settings.gpus > 1:
         raise RefusedError("the native engine uses one GPU per actor; set gpus_per_actor: 1 or engine.backend: vllm")
+    checkpoint = Checkpoint.open(settings.model)
+    architecture = Architecture.parse(checkpoint.text_config)
+    if settings.model.mtp_head is not None:
+        read_head_config(settings.model.mtp_head)
+    elif settings.speculation.method == "mtp" and not architecture.mtp_layers:
+        raise RefusedError(
+            f"speculation.method is mtp, but {settings.model.name} has no MTP head; "
+            "train one with `draftline train-head` and set model.mtp_head"
+        )
+    for decoding in decodings:
+        check_token_ids(decoding, checkpoint)
+        grammar_of(decoding)
+
+
+def check_token_ids(decoding: DecodingConfig, checkpoint: Checkpoint) -> None:
+    if max(decoding.logit_bias, default=0) >= checkpoint.vocab_size:
+        raise RefusedError(f"logit_bias names a token id outside 0 to {checkpoint.vocab_size - 1}")

@@ -1,0 +1,154 @@
+"""Chooses each row's drafter and draft length, down to zero.
+
+Time has a price in tokens: what plain steps, sped up by the gain seen lately, would yield in it. Drafts are admitted
+in order of their chance of surviving, as far as their expected tokens exceed the price of the time they add.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from draftline.configs import SpeculationConfig
+from draftline.decoding.drafters.economics import Rate, StepCost
+from draftline.decoding.drafters.lookup import SuffixIndex
+from draftline.decoding.drafters.mtp import MtpDrafter
+from draftline.decoding.drafters.proposal import Proposal
+from draftline.decoding.sequence import Sequence
+from draftline.decoding.strategies import Strategy
+from draftline.models.batch import Span
+
+# Lookup's acceptance is tracked by the match's length: where each class begins, and its prior.
+_MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)
+_MATCH_PRIORS = (0.2, 0.35, 0.45, 0.55, 0.7, 0.8, 0.88, 0.94)
+_ADAPTIVE_DRAFTS, _FIXED_DRAFTS = 15, 4
+_HEAD_TRIAL_STEPS = 32  # a head that does not pay is still tried on one row this often, in case the text changes
+
+
+class Row(NamedTuple):
+    """A sequence that is about to run its newest token, in `span`."""
+
+    strategy: Strategy
+    sequence: Sequence
+    span: Span
+
+
+@dataclass
+class _History:
+    index: SuffixIndex = field(default_factory=SuffixIndex)
+    proposals: list[Proposal] = field(default_factory=list)
+
+
+class Speculator:
+    def __init__(self, config: SpeculationConfig, cost: StepCost | None, mtp: MtpDrafter | None) -> None:
+        """`cost` is None when speculation is off; a row may still ask for lookup by `prompt_lookup_num_tokens`."""
+        self._config, self._cost, self._mtp = config, cost, mtp
+        self._most = config.max_draft_tokens or (_ADAPTIVE_DRAFTS if config.adaptive else _FIXED_DRAFTS)
+        self._lookup_rates = {greedy: [Rate(prior) for prior in _MATCH_PRIORS] for greedy in (False, True)}
+        self._histories: dict[Sequence, _History] = {}
+        self._gain = Rate(1.0, memory=64)
+        self._steps_without_head = _HEAD_TRIAL_STEPS
+
+    def forget(self, sequence: Sequence) -> None:
+        self._histories.pop(sequence, None)
+
+    def propose(
+        self, rows: list[Row], step_tokens: int, grow: Callable[[Sequence, int], bool]
+    ) -> dict[Sequence, list[int]]:
+        """Drafts for a step that already holds `step_tokens`. `grow(sequence, length)` reserves cache, if there is any."""
+        opened = {proposal: row for row in rows if (proposal := self._open(row))}
+        if not opened:
+            return {}
+        price = token_price = 0.0
+        if self._cost:
+            plain, now, longer = self._cost([len(rows), step_tokens, step_tokens + 2]).tolist()
+            price = self._gain.value * len(rows) / plain
+            token_price = price * (longer - now) / 2
+        for proposal, row in opened.items():
+            if self._config.method != "mtp" or row.strategy.decoding.prompt_lookup_num_tokens:
+                self._look_up(proposal, token_price)
+        links = self._draft_with_head(opened, token_price, grow) if self._mtp else 0.0
+        drafts = {}
+        for proposal, count in self._admit(list(opened), step_tokens, price, len(rows), links).items():
+            strategy, sequence, _ = opened[proposal]
+            tokens = list(takewhile(lambda token, eos=strategy.stops.eos: token not in eos, proposal.tokens[:count]))  # type: ignore[misc]
+            if tokens and sequence.matcher:
+                del tokens[sequence.matcher.count_allowed(tokens) :]
+            if tokens and grow(sequence, proposal.position + len(tokens)):
+                drafts[sequence] = tokens
+        return drafts
+
+    def _open(self, row: Row) -> Proposal | None:
+        strategy, sequence, _ = row
+        forced = strategy.decoding.prompt_lookup_num_tokens
+        # A caller's processor may keep state, so it sees rejected drafts only if speculation was asked for by name.
+        unasked = self._config.method == "auto" and strategy.request.logits_processor
+        room = min(strategy.draft_room(sequence), forced or self._most)
+        if room < 1 or not (forced or (self._cost and not unasked)):
+            return None
+        history = self._histories.get(sequence) or self._histories.setdefault(sequence, _History())
+        for earlier in history.proposals:
+            earlier.judge(sequence.tokens)
+        fixed = bool(forced) or not self._config.adaptive
+        history.proposals = [Proposal(sequence, strategy.decoding.temperature == 0, room, fixed, len(sequence.tokens))]
+        return history.proposals[0]
+
+    def _look_up(self, proposal: Proposal, token_price: float) -> None:
+        tokens = proposal.sequence.tokens
+        length, source = self._histories[proposal.sequence].index.longest_match(tokens)
+        rates, period = self._lookup_rates[proposal.greedy], len(tokens) - source
+        for ahead in range(proposal.room if length else 0):  # a copy that reaches the end goes round again
+            proposal.append(tokens[source + ahead % period], rates[bisect_right(_MATCH_LENGTHS, length + ahead) - 1])
+            if proposal.reach < token_price and not proposal.fixed:
+                break
+
+    def _draft_with_head(
+        self, opened: dict[Proposal, Row], token_price: float, grow: Callable[[Sequence, int], bool]
+    ) -> float:
+        """Give the head the rows where it should beat lookup. Returns the time spent, in plain steps."""
+        assert self._mtp
+        mtp = self._mtp
+        bar = token_price + self._gain.value * mtp.relative_cost.value
+
+        def goes_on(proposal: Proposal) -> bool:
+            pays = proposal.fixed or proposal.reach * mtp.typical[proposal.greedy].value > bar
+            drafted = len(proposal.tokens)
+            return pays and drafted < proposal.room and grow(proposal.sequence, proposal.position + drafted + 1)
+
+        chains = {}
+        self._steps_without_head += 1
+        for lookup, row in list(opened.items()):
+            promising = lookup.tokens and lookup.survival[0] >= mtp.typical[lookup.greedy].value
+            if promising or row.strategy.decoding.prompt_lookup_num_tokens:
+                continue
+            chain = Proposal(lookup.sequence, lookup.greedy, lookup.room, lookup.fixed, lookup.position)
+            if goes_on(chain) or self._steps_without_head > _HEAD_TRIAL_STEPS:
+                self._steps_without_head = 0
+                self._histories[row.sequence].proposals.append(chain)
+                chains[chain] = row.span
+                opened[chain] = opened.pop(lookup)
+        mtp.extend(chains, goes_on)
+        return mtp.relative_cost.value * sum(len(chain.tokens) for chain in chains) / len(opened)
+
+    def _admit(
+        self, proposals: list[Proposal], step_tokens: int, price: float, rows: int, spent: float
+    ) -> dict[Proposal, int]:
+        """How many of each proposal's drafts to verify."""
+        counts = {proposal: len(proposal.tokens) if proposal.fixed else 0 for proposal in proposals}
+        slots = [(chance, proposal) for proposal in proposals if not proposal.fixed for chance in proposal.survival]
+        if not self._cost:
+            return counts
+        slots.sort(key=lambda slot: -slot[0])
+        expected = np.cumsum([0, *(chance for chance, _ in slots)])
+        added = self._cost(step_tokens + sum(counts.values()) + np.arange(len(expected)))
+        added -= added[0]
+        best = int(np.argmax(expected - price * added))
+        for _, proposal in slots[:best]:
+            counts[proposal] += 1
+        # The gain that makes this step's tokens, over its time, come out even: a running ratio of the two.
+        relative_time = 1 + spent + added[best] / float(self._cost(rows))
+        self._gain.observe(max(self._gain.value + 1 + expected[best] / rows - self._gain.value * relative_time, 0.5))
+        return counts

@@ -1,0 +1,1 @@
+"""From logits to picks: processors, the sampler and the scores, batched over every kind of row."""

@@ -1,0 +1,108 @@
+"""Answers a step's queries: logits a chunk at a time, then one transfer to the host."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftline.decoding.noise import exponentials
+from draftline.decoding.picking import sampler
+from draftline.decoding.picking.processors import apply_processors, has_processors
+from draftline.decoding.picking.query import Kind, Query
+from draftline.errors import RowError
+from draftline.models.batch import upload
+
+_CHUNK_LOGITS = {"cpu": 4 << 20, "cuda": 64 << 20}
+_MIN_CHUNK_ROWS = 48  # fewer would spend the time reading the LM head
+
+
+def sampler_for(device: torch.device) -> ModuleType:
+    if device.type != "cpu":
+        return sampler
+    from draftline.decoding.picking import cpu_sampler
+
+    return cpu_sampler
+
+
+class Picker:
+    def __init__(self, logits: Callable[[Tensor], Tensor], vocab_size: int, device: torch.device) -> None:
+        self._logits = logits
+        self._device = device
+        self._sampler = sampler_for(device)
+        self._chunk_rows = max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(device.type, 0) // vocab_size)
+
+    def answer(self, hidden: Tensor, asked: Sequence[tuple[int, Query]]) -> None:
+        """Fill in the queries. Each comes with its row of `hidden` [T, hidden]."""
+        if not asked:
+            return
+        asked = sorted(asked, key=lambda pair: pair[1].kind)
+        groups: list[tuple[list[Query], list[Tensor]]] = []
+        size = math.ceil(len(asked) / math.ceil(len(asked) / self._chunk_rows))
+        for start in range(0, len(asked), size):
+            rows, queries = zip(*asked[start : start + size], strict=True)
+            logits = self._logits(hidden[upload(rows, self._device)])
+            for _, members in groupby(queries, key=lambda query: query.kind):
+                group = list(members)
+                groups.append((group, self._evaluate(logits[: len(group)], group)))
+                logits = logits[len(group) :]
+        tensors = [tensor for _, results in groups for tensor in results]
+        host = torch.cat([tensor.flatten().double() for tensor in tensors]).cpu().split([t.numel() for t in tensors])
+        tables = iter([part.view(tensor.shape).tolist() for part, tensor in zip(host, tensors, strict=True)])
+        for group, results in groups:
+            for query, *answer in zip(group, *(next(tables) for _ in results), strict=True):
+                _record(query, *answer)
+
+    def _evaluate(self, logits: Tensor, queries: list[Query]) -> list[Tensor]:
+        """For queries of one kind: tokens, their own and their processed log-probabilities, each [R, width];
+        then, if any wants them, the model's best tokens and their log-probabilities.
+        """
+        normaliser = self._sampler.log_normaliser(logits)[:, None]
+        kind, processed = queries[0].kind, any(map(has_processors, queries))
+        if kind == Kind.SCORE:
+            tokens = upload([query.target for query in queries], self._device)[:, None]
+            chosen = torch.zeros_like(normaliser)
+        elif kind == Kind.SAMPLE:
+            scores = logits.clone() if processed else logits
+            if processed:
+                apply_processors(scores, queries)
+            tokens, chosen = (part[:, None] for part in self._sampler.sample(scores, _draws(queries, logits.shape[1])))
+        else:
+            scores = logits - normaliser  # as in transformers, beams' processors act on log-probabilities
+            apply_processors(scores, queries)
+            chosen, tokens = scores.topk(min(max(query.width for query in queries), logits.shape[1]))
+        results = [tokens, logits.gather(1, tokens) - normaliser, chosen]
+        top = max(query.request.decoding.top_logprobs for query in queries)
+        if top:
+            top_logits, top_tokens = logits.topk(min(top, logits.shape[1]))
+            results += [top_tokens, top_logits - normaliser]
+        return results
+
+
+def _draws(queries: list[Query], vocab_size: int) -> sampler.Draws:
+    decodings = [query.request.decoding for query in queries]
+    settings = np.array([(d.temperature, d.top_k, d.top_p, d.min_p) for d in decodings], np.float64).T.copy()
+    if not settings[0].any():
+        return sampler.Draws._make([*settings, np.empty((len(queries), 0))])
+    positions = [query.position + 1 - len(query.request.prompt_token_ids) for query in queries]
+    return sampler.Draws._make([*settings, exponentials([query.key for query in queries], positions, vocab_size)])
+
+
+def _record(
+    query: Query,
+    tokens: list[float],
+    logprobs: list[float],
+    processed: list[float],
+    top_tokens: Sequence[float] = (),
+    top_logprobs: Sequence[float] = (),
+) -> None:
+    top = query.request.decoding.top_logprobs
+    query.tokens, query.logprobs, query.processed_logprobs = tokens, logprobs, processed
+    query.top = [int(token) for token in top_tokens[:top]], list(top_logprobs[:top])
+    if math.isnan(logprobs[0]):
+        query.error = RowError("numerical_error", "the model's logits are not numbers; try model.dtype: float32")
+    elif math.isnan(processed[0]) and not query.error:
+        query.error = RowError("no_token_allowed", "the bans, biases and constraints together leave no possible token")

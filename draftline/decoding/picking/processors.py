@@ -1,0 +1,103 @@
+"""Biases, penalties and bans, in transformers' order. Each is one indexed update for the whole batch.
+
+They read a row's tokens afresh each step, so forks and rejected drafts leave no state to repair.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from draftline.decoding.picking.query import Query
+from draftline.decoding.types import Request
+from draftline.errors import RowError
+from draftline.models.batch import upload
+
+
+def reads_context(request: Request) -> bool:
+    decoding = request.decoding
+    penalised = decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty
+    return bool(penalised or decoding.no_repeat_ngram_size or request.logits_processor)
+
+
+def has_processors(query: Query) -> bool:
+    return query.context is not None or bool(query.banned or query.allowed or query.request.decoding.logit_bias)
+
+
+class _Edits:
+    """Cells of a [rows, vocabulary] matrix, each with a value."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[int, NDArray[np.int64], Any]] = []
+
+    def add(self, row: int, tokens: Any, values: Any = 0.0) -> None:
+        self._parts.append((row, np.asarray(tokens, np.int64), values))
+
+    def apply(self, scores: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Replace each cell by `change(cell, value)`. A repeated cell changes once."""
+        if self._parts:
+            cells = np.concatenate([row * scores.shape[1] + tokens for row, tokens, _ in self._parts])
+            values = np.concatenate([np.full(len(tokens), value, np.float32) for _, tokens, value in self._parts])
+            index, flat = upload(cells, scores.device), scores.view(-1)
+            flat[index] = change(flat[index], upload(values, scores.device))
+
+
+def apply_processors(scores: Tensor, queries: Sequence[Query]) -> None:
+    """Edit `scores` [queries, vocabulary] in place."""
+    biases, repeats, counts, bans = _Edits(), _Edits(), _Edits(), _Edits()
+    for row, query in enumerate(queries):
+        decoding = query.request.decoding
+        if decoding.logit_bias:
+            biases.add(row, list(decoding.logit_bias), list(decoding.logit_bias.values()))
+        if query.banned:
+            bans.add(row, list(query.banned))
+        if query.context is None:
+            continue
+        context = np.frombuffer(query.context, np.int32)
+        if decoding.repetition_penalty != 1:
+            repeats.add(row, context, decoding.repetition_penalty)
+        if decoding.presence_penalty or decoding.frequency_penalty:
+            seen, times = np.unique(context[len(query.request.prompt_token_ids) :], return_counts=True)
+            counts.add(row, seen, decoding.presence_penalty + decoding.frequency_penalty * times)
+        if decoding.no_repeat_ngram_size:
+            bans.add(row, _ngram_completions(context, decoding.no_repeat_ngram_size))
+    biases.apply(scores, torch.add)
+    repeats.apply(scores, lambda cells, penalty: torch.where(cells < 0, cells * penalty, cells / penalty))
+    counts.apply(scores, torch.sub)
+    bans.apply(scores, lambda cells, _: torch.full_like(cells, -torch.inf))
+    _apply_callables(scores, queries)
+    _apply_grammars(scores, queries)  # last, so that nothing can undo it
+
+
+def _ngram_completions(tokens: NDArray[np.int32], size: int) -> NDArray[np.int32]:
+    """The tokens that would repeat an n-gram."""
+    places = np.arange(size - 1, len(tokens))
+    for back in range(1, size):
+        if not len(places):
+            break
+        places = places[tokens[places - back] == tokens[-back]]
+    return tokens[places]
+
+
+def _apply_callables(scores: Tensor, queries: Sequence[Query]) -> None:
+    for row, query in enumerate(queries):
+        request = query.request
+        if request.logits_processor and query.context is not None:
+            try:
+                output = query.context[len(request.prompt_token_ids) :].tolist()
+                scores[row] = torch.as_tensor(request.logits_processor(output, scores[row]), device=scores.device)
+            except Exception as error:
+                query.error = RowError("callback_error", f"logits_processor failed: {error!r}")
+
+
+def _apply_grammars(scores: Tensor, queries: Sequence[Query]) -> None:
+    masks = {row: query.allowed for row, query in enumerate(queries) if query.allowed}
+    if not masks:
+        return
+    packed = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
+    forbidden = np.zeros(scores.shape, np.uint8)
+    forbidden[list(masks)] = np.unpackbits(~packed, axis=1, count=scores.shape[1], bitorder="little")
+    scores.masked_fill_(upload(forbidden.view(np.bool_), scores.device), -torch.inf)

@@ -1,0 +1,55 @@
+"""A candidate in the making."""
+
+from array import array
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from draftline.decoding.grammar import Matcher
+
+
+class Pick(NamedTuple):
+    """One position's token and its scores."""
+
+    token: int
+    logprob: float
+    processed_logprob: float
+    """After the logit processors: what a sample was drawn with, or what a beam adds to its score."""
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Extension(NamedTuple):
+    """A child of a sequence: its new tokens, and the picks that it gains."""
+
+    tokens: list[int]
+    picks: list[Pick]
+    index: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: "array[int]"
+    """The prompt, then the output."""
+    prompt_length: int
+    matcher: Matcher | None = None
+    index: int = 0
+    picks: list[Pick] = field(default_factory=list)
+    processed_logprob: float = 0.0
+    parked: bool = False
+    """A beam that has had its turn and waits for its siblings."""
+
+    @property
+    def output(self) -> "array[int]":
+        return self.tokens[self.prompt_length :]
+
+    def fork(self) -> "Sequence":
+        return replace(self, tokens=self.tokens[:], picks=self.picks[:], matcher=self.matcher and self.matcher.copy())
+
+    def extend(self, extension: Extension) -> None:
+        self.tokens.extend(extension.tokens)
+        self.picks += extension.picks
+        self.processed_logprob += sum(pick.processed_logprob for pick in extension.picks)
+        self.index = extension.index
+        self.parked = False
+        if self.matcher:
+            self.matcher.consume(extension.tokens)

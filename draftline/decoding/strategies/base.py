@@ -1,0 +1,121 @@
+"""What all strategies share: the prompt's scores, the processors' inputs and the result."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections import Counter
+
+from draftline.decoding.grammar import Matcher
+from draftline.decoding.picking.processors import reads_context
+from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.sequence import Extension, Pick, Sequence
+from draftline.decoding.stops import Stops
+from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result, length_normalised
+
+Outcome = dict[Sequence, list[Extension]]
+"""Each listed sequence is replaced by its extensions: none ends it, and several fork it."""
+
+
+class Strategy(ABC):
+    """One request's decoding. It starts as one sequence, so all candidates share the prompt's prefill."""
+
+    def __init__(self, request: Request, stops: Stops, matcher: Matcher | None = None) -> None:
+        self.request = request
+        self.decoding = request.decoding
+        self.stops = stops
+        self.prompt_length = len(request.prompt_token_ids)
+        self.sequences = [Sequence(array("i", request.prompt_token_ids), self.prompt_length, matcher)]
+        self.deltas: list[Delta] = []
+        self.counts: Counter[str] = Counter()
+        self._candidates: list[Candidate] = []
+        self._reads_context = reads_context(request)
+        self._prompt_picks: list[Pick] = []
+        self._scored_prompt = self.prompt_length - 1 if self.decoding.prompt_logprobs else 0
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The most sequences that it may still have at once."""
+
+    @abstractmethod
+    def _ask(self, sequence: Sequence, end: int, drafts: list[int]) -> list[Query]:
+        """Queries for the output, given logits up to position `end` (exclusive) and then at each draft."""
+
+    @abstractmethod
+    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Outcome: ...
+
+    def draft_room(self, sequence: Sequence) -> int:
+        """How many drafts could be of use."""
+        return 0
+
+    def first_wanted(self, sequence: Sequence) -> int:
+        """The first position whose logits are still needed. A prefix hit must stop short of it."""
+        if len(self._prompt_picks) < self._scored_prompt:
+            return len(self._prompt_picks)
+        return self.prompt_length - 1 + len(sequence.picks)
+
+    def ask(self, sequence: Sequence, end: int, drafts: list[int]) -> list[Query]:
+        """What to ask of a pass that takes `sequence` up to `end` tokens and then over `drafts`."""
+        queries = [
+            Query(Kind.SCORE, self.request, position, target=sequence.tokens[position + 1])
+            for position in range(len(self._prompt_picks), min(end, self._scored_prompt))
+        ]
+        return queries + self._ask(sequence, end, drafts) if end >= self.prompt_length else queries
+
+    def extend(self, sequence: Sequence, end: int, answers: list[Query], drafts: list[int]) -> Outcome:
+        for_prompt = sum(answer.position < self.prompt_length - 1 for answer in answers)
+        self._prompt_picks += [answer.pick() for answer in answers[:for_prompt]]
+        if end <= self.prompt_length - 1 + len(sequence.picks):  # still reading the prompt, or catching up
+            return {}
+        return self._extend(sequence, answers[for_prompt:], drafts)
+
+    def result(self) -> Result:
+        top = self._top(self._prompt_picks) if self.decoding.prompt_logprobs else (None, None)
+        return Result(
+            self.request.id,
+            sorted(self._candidates, key=lambda candidate: candidate.index),
+            prompt_token_ids=self.request.prompt_token_ids,
+            prompt_top_token_ids=top[0],
+            prompt_top_logprobs=top[1],
+            drafted_tokens=self.counts["drafted_tokens"],
+            accepted_tokens=self.counts["accepted_tokens"],
+            verified_steps=self.counts["verified_steps"],
+        )
+
+    def _next_token_query(self, kind: Kind, sequence: Sequence, drafts: list[int], matcher: Matcher | None) -> Query:
+        """A query for the token after `sequence` and `drafts`, where the grammar stands at `matcher`."""
+        query = Query(kind, self.request, len(sequence.tokens) - 1 + len(drafts))
+        if self._reads_context:
+            query.context = sequence.tokens + array("i", drafts)
+        if matcher:
+            query.allowed = matcher.mask()
+        if len(sequence.picks) + len(drafts) < self.decoding.min_tokens and not (matcher and matcher.exhausted):
+            query.banned = self.stops.eos
+        return query
+
+    def _finish(self, index: int, picks: list[Pick], reason: FinishReason) -> Candidate:
+        strategy, tokens = self.decoding.strategy, [pick.token for pick in picks]
+        logprob = sum(pick.logprob for pick in picks)
+        ranked = sum(pick.processed_logprob for pick in picks) if strategy == "beam" else logprob
+        top_token_ids, top_logprobs = self._top(picks)
+        candidate = Candidate(
+            id=self.request.id,
+            index=index,
+            text=self.stops.decode(tokens) if reason == "scored" else self.stops.text(tokens),
+            token_ids=tokens,
+            token_logprobs=[pick.logprob for pick in picks],
+            sampling_logprobs=[pick.processed_logprob for pick in picks] if strategy == "sample" else None,
+            logprob=logprob,
+            score=length_normalised(ranked, len(picks), self.decoding.length_penalty),
+            finish_reason=reason,
+            prompt_token_ids=self.request.prompt_token_ids,
+            prompt_logprobs=[pick.logprob for pick in self._prompt_picks] if self.decoding.prompt_logprobs else None,
+            top_token_ids=top_token_ids,
+            top_logprobs=top_logprobs,
+        )
+        self._candidates.append(candidate)
+        return candidate
+
+    def _top(self, picks: list[Pick]) -> tuple[list[list[int]] | None, list[list[float]] | None]:
+        if not self.decoding.top_logprobs:
+            return None, None
+        return [pick.top_token_ids for pick in picks], [pick.top_logprobs for pick in picks]
