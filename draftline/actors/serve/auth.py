@@ -1,0 +1,25 @@
+"""The optional API key. Only its digest leaves the process that read it."""
+
+import hashlib
+import hmac
+import os
+
+from draftline.openai_format import ApiError
+
+KEY_VARIABLE = "DRAFTLINE_API_KEY"
+
+
+def key_digest() -> bytes | None:
+    """The digest of the key in this process's environment, if there is one."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    return hashlib.sha256(os.fsencode(key)).digest() if key else None
+
+
+def check_key(authorization: str, digest: bytes | None) -> None:
+    if digest is None:
+        return
+    scheme, _, key = authorization.partition(" ")
+    offered = hashlib.sha256(key.strip().encode("latin-1")).digest()
+    if not hmac.compare_digest(offered, digest) or scheme.lower() != "bearer":
+        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        raise ApiError(message, status=401, code="invalid_api_key")

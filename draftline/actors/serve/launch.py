@@ -1,0 +1,125 @@
+"""`draftline serve`: start the endpoint, wait for a signal, drain."""
+
+import contextlib
+import ipaddress
+import logging
+import re
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import ApplicationStatus
+
+from draftline.actors.cluster import ray_session
+from draftline.actors.serve.auth import KEY_VARIABLE, key_digest
+from draftline.actors.serve.deployment import plan_app
+from draftline.configs import JobConfig
+from draftline.errors import DraftlineError, RefusedError
+from draftline.models.checkpoint import Checkpoint
+
+_APPLICATION = "draftline"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_WATCH_PERIOD_S = 5
+_STEP_ALLOWANCE_S = 5
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+
+def run_server(config: JobConfig, *, host: str = "127.0.0.1", port: int = 8000) -> None:
+    """Serve until SIGINT or SIGTERM, then let the requests in flight finish. Call it from the main thread."""
+    address = _free_address(host, port)
+    if not ipaddress.ip_address(address).is_loopback and key_digest() is None:
+        _say(f"warning: {host} is open to other machines and there is no API key; set {KEY_VARIABLE}")
+    with _signals_interrupt():
+        Checkpoint.open(config.model)
+        with ray_session(config.cluster.address):
+            application, choice = plan_app(config)
+            _say(f"Loading {config.model.name} on the {choice.backend} backend ({choice.reason}), in {choice.dtype}")
+            with _serve_instance(address, port):
+                target = serve.RunTarget(application, name=_APPLICATION, logging_config=_LOGGING)
+                [replicas] = serve.run_many([target], wait_for_applications_running=False)
+                _wait_until_running()
+                with contextlib.suppress(KeyboardInterrupt):
+                    _say(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+                    _watch()
+                _drain(replicas, config.serve.drain_timeout_s)
+
+
+def _free_address(host: str, port: int) -> str:
+    """Ray's proxy would quietly share its port with another one."""
+    try:
+        family, _, _, _, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
+        socket.create_server(where, family=family).close()
+    except (OSError, UnicodeError) as error:
+        cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise RefusedError(f"cannot listen on {host}:{port} ({cause}); choose another --host or --port") from None
+    return str(where[0])
+
+
+@contextlib.contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    before = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _serve_instance(address: str, port: int) -> Iterator[None]:
+    logging.getLogger("ray.serve").disabled = True
+    if serve.status().applications:
+        raise RefusedError("this cluster already runs Ray Serve; add the endpoint to it with `serve deploy`")
+    try:
+        try:
+            serve.start("HeadOnly", http_options={"host": address, "port": port}, logging_config=_LOGGING)
+        except (RayError, RuntimeError, TimeoutError) as error:
+            raise DraftlineError(f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}") from None
+        yield
+    finally:
+        for number in _STOP_SIGNALS:  # being cut short now would leave processes behind
+            signal.signal(number, signal.SIG_IGN)
+        serve.shutdown()
+
+
+def _wait_until_running() -> None:
+    while (status := serve.status().applications[_APPLICATION]).status != ApplicationStatus.RUNNING:
+        # Ray would load the model twice more before giving up, and then not say why.
+        reports = [status.message, *(deployment.message for deployment in status.deployments.values())]
+        for report in reports:
+            if ours := re.search(r".*^draftline\.errors\.(\w+): (.*)", report, re.DOTALL | re.MULTILINE):
+                raise (RefusedError if ours[1] == "RefusedError" else DraftlineError)(ours[2].strip())
+        if status.status == ApplicationStatus.DEPLOY_FAILED:
+            raise DraftlineError(f"the endpoint did not start: {reports[-1].strip()}")
+        time.sleep(0.2)
+
+
+def _watch() -> None:
+    """Say when the endpoint's health changes. Ends only by an exception."""
+    healthy = True
+    while True:
+        time.sleep(_WATCH_PERIOD_S)
+        try:
+            status = serve.status().applications[_APPLICATION].status
+        except (KeyError, RayError, RayServeException):
+            raise DraftlineError("the endpoint was removed, or its Ray cluster has stopped") from None
+        if healthy != (status != ApplicationStatus.UNHEALTHY):
+            healthy = not healthy
+            _say("All replicas are healthy again" if healthy else "warning: a replica failed and is being replaced")
+
+
+def _drain(replicas: DeploymentHandle, timeout_s: float) -> None:
+    _say(f"Stopping: requests in flight have {timeout_s:g} s to finish. Signal again to stop now.")
+    with contextlib.suppress(TimeoutError, RayServeException):
+        replicas.broadcast("drain").results(timeout_s=timeout_s + _STEP_ALLOWANCE_S, return_exceptions=True)
+    serve.delete(_APPLICATION)  # lets the last bytes out, whereas `serve.shutdown` kills the proxy at once
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
