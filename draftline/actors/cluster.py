@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,18 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds Ray to loopback on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+# On one machine, Ray's housekeeping shares the engine's cores, and a stalled OpenMP thread stalls them all.
+_LEAN_ENVIRONMENT = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
+# With no dashboard, the API server only gathers usage figures, and it asks cloud metadata addresses for the
+# provider's name even when those are off. The two monitors serve the autoscaler and log_to_driver.
+_UNWANTED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
 _CONNECT_TIMEOUT_S = 10
 # Keeps an actor off nodes that offer no CPU, such as a head node, yet lets it restart on a busy one.
 _TOKEN_CPUS = 0.01
@@ -44,20 +57,33 @@ def ray_session(address: str | None = None, **private_options: Any) -> Iterator[
         stack.enter_context(mock.patch.object(worker, "_worker_logs_enabled", False))
         stack.callback(ray.shutdown)
         if address in (None, "local"):
-            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT))
+            stack.enter_context(mock.patch.dict(os.environ, _LEAN_ENVIRONMENT | os.environ | _PRIVATE_ENVIRONMENT))
             stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-            # Without a dashboard the API server only gathers usage figures, and it asks cloud metadata
-            # addresses for the provider's name even when they are turned off.
-            with mock.patch.object(node.Node, "start_api_server"):
+            with mock.patch.multiple(node.Node, **dict.fromkeys(_UNWANTED_PROCESSES, mock.DEFAULT)):
                 _init("local", include_dashboard=False, **private_options)
         else:
             _connect(str(address))
         yield
 
 
+@contextlib.contextmanager
+def muted_stderr() -> Iterator[None]:
+    """For short calls during which Ray's C++ core writes notices that no setting turns off."""
+    sys.stderr.flush()
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
 def _init(address: str, **options: Any) -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    with muted_stderr():
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     if on_sigterm is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has replaced it
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from draftline.configs.decoding import DecodingConfig
 from draftline.configs.engine import EngineConfig, EngineSettings, ModelConfig, SpeculationConfig
@@ -17,7 +17,7 @@ from draftline.errors import RefusedError
 
 
 class InputConfig(Section):
-    paths: list[str] = []
+    paths: list[str] = Field(default_factory=list)
     format: Literal["auto", "parquet", "jsonl", "json", "csv", "tsv", "openai-batch"] = "auto"
     prompt_column: str | None = None
     id_column: str | None = None
@@ -32,6 +32,12 @@ class InputConfig(Section):
     def _paths_as_text(cls, value: Any) -> Any:
         paths = value if isinstance(value, list | tuple) else [value]
         return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
+
+    @model_validator(mode="after")
+    def _one_prompt_source(self) -> Self:
+        if self.template is not None and self.prompt_column is not None:
+            raise ValueError("give only one of prompt_column and template")
+        return self
 
 
 class OutputConfig(Section):

@@ -1,0 +1,120 @@
+"""What a run's workers must remember across their own deaths, kept in one small actor beside the driver.
+
+It dies with the driver, so a killed driver or Ctrl-C never counts against a row.
+"""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_LOAD_DEATHS_PER_ACTOR = 5
+_FRUITLESS_STARTS = 12
+_FRUITLESS_STARTS_PER_ACTOR = 4
+_STALE_REPORT_S = 10
+
+
+@dataclass
+class History:
+    """How one batch's earlier attempts ended. Rows are named by their position in the batch."""
+
+    deaths: int = 0
+    cleared: set[int] = field(default_factory=set)
+    suspects: set[int] = field(default_factory=set)
+    solo_deaths: Counter[int] = field(default_factory=Counter)
+    cause: str | None = None
+    on_trial: list[int] = field(default_factory=list)
+    running: bool = False
+
+
+@dataclass(frozen=True)
+class Activity:
+    seconds: float
+    """Since the first worker loaded its model; 0 until then."""
+    restarts: int
+    rows_in_hand: int
+    """Rows that have a result but are not yet stored."""
+    tokens: int
+
+
+class Ledger:
+    def __init__(self, actors: int) -> None:
+        self._actors = actors
+        self._histories: dict[str, History] = {}
+        self._reports: dict[str, tuple[float, int, int]] = {}
+        self._starts = self._unfinished_loads = self._fruitless_starts = 0
+        self._first_loaded: float | None = None
+        self._cause: str | None = None
+
+    def loading(self) -> str | None:
+        """A worker is about to load the model. Returns why it should not, since Ray would restart it for ever."""
+        self._starts += 1
+        self._unfinished_loads += 1
+        self._fruitless_starts += 1
+        if self._unfinished_loads > _LOAD_DEATHS_PER_ACTOR * self._actors:
+            return (
+                "the workers keep dying while they load the model, most often for lack of memory; "
+                "lower engine.kv_cache_gib or cluster.actors, or use a larger machine"
+            )
+        if self._fruitless_starts > _FRUITLESS_STARTS + _FRUITLESS_STARTS_PER_ACTOR * self._actors:
+            cause = self._cause or "killed, perhaps for lack of memory"
+            return f"the workers keep dying without finishing a row ({cause}); try a lower engine.max_sequences"
+        return None
+
+    def loaded(self) -> None:
+        self._unfinished_loads = 0
+        self._first_loaded = self._first_loaded or time.monotonic()
+
+    def dying(self, cause: str, batches: list[str]) -> None:
+        self._cause = cause
+        for batch in batches:
+            self._history(batch).cause = cause
+
+    def begin(self, batch: str) -> History:
+        history = self._history(batch)
+        if history.running:  # the last attempt never ended, so its worker died
+            history.deaths += 1
+            history.suspects.update(history.on_trial)
+            if len(history.on_trial) == 1:
+                history.solo_deaths[history.on_trial[0]] += 1
+        history.running, history.on_trial = True, []
+        return history
+
+    def put_on_trial(self, batch: str, rows: list[int]) -> None:
+        """The worker survived the rows last on trial, and now runs only `rows`."""
+        history = self._history(batch)
+        if history.on_trial:
+            history.cleared.update(history.on_trial)
+            self._fruitless_starts = 0
+        history.on_trial = rows
+
+    def end(self, batch: str) -> None:
+        self._fruitless_starts = 0
+        history = self._history(batch)
+        history.running = False
+        if not history.deaths:  # otherwise keep it: Ray may replay a task whose output was lost
+            del self._histories[batch]
+
+    def report(self, worker: str, rows_in_hand: int, tokens: int) -> None:
+        self._reports[worker] = (time.monotonic(), rows_in_hand, tokens)
+
+    def activity(self) -> Activity:
+        recent = time.monotonic() - _STALE_REPORT_S
+        return Activity(
+            seconds=time.monotonic() - self._first_loaded if self._first_loaded else 0,
+            restarts=max(0, self._starts - self._actors),
+            rows_in_hand=sum(rows for when, rows, _ in self._reports.values() if when > recent),
+            tokens=sum(tokens for _, _, tokens in self._reports.values()),
+        )
+
+    def _history(self, batch: str) -> History:
+        return self._histories.setdefault(batch, History())
+
+
+def start_ledger(actors: int) -> Any:
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": here}
+    return ray.remote(Ledger).options(**options).remote(actors)

@@ -1,0 +1,1 @@
+"""A job's output folder: its manifest, its parts, and the reports and exports made from them."""

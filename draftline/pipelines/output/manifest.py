@@ -1,0 +1,124 @@
+"""`_manifest.json`: what a job is, fixed before its first row runs. This is stored format 1."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from draftline import __version__
+from draftline.configs import JobConfig
+from draftline.errors import RefusedError
+from draftline.pipelines.input.rows import Source
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("torch", "transformers", "tokenizers", "ray", "pyarrow", "numba", "vllm")
+_SECRET_KEY = re.compile(r"(^|[_-])(token|secret|password|key|credentials?|authorization)$", re.IGNORECASE)
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\S*=\S*$")
+_REDACTED = "<redacted>"
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class PlannedFile(_Stored):
+    name: str
+    format: str
+    rows: int
+    prompt_column: str | None
+    id_column: str | None
+    size: int
+    stamp: str
+    digest: str
+
+    @property
+    def source(self) -> Source:
+        return Source(self.name, self.format, self.prompt_column, self.id_column)
+
+
+class Unit(NamedTuple):
+    """A range of one file's rows. It becomes one part."""
+
+    number: int
+    file: int
+    start: int
+    rows: int
+
+    @property
+    def part_name(self) -> str:
+        return f"part-{self.number:06d}.parquet"
+
+
+class Plan(_Stored):
+    rows_total: int
+    rows_per_part: PositiveInt
+    limit: int | None
+    input_schema: str
+    """An Arrow schema, serialised, in base64."""
+    files: list[PlannedFile]
+
+    def units(self) -> Iterator[Unit]:
+        number = 0
+        for position, file in enumerate(self.files):
+            for start in range(0, file.rows, self.rows_per_part):
+                yield Unit(number, position, start, min(self.rows_per_part, file.rows - start))
+                number += 1
+
+    def columns(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.input_schema)))
+
+
+class Manifest(_Stored):
+    format_version: int
+    job_id: str
+    sampler_version: int
+    created_at: str
+    model_revision: str
+    backend_reason: str
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    plan: Plan
+
+    @property
+    def config(self) -> JobConfig:
+        """The job's settings, with the backend, the dtype and a hub model's commit resolved."""
+        return JobConfig.parse(self.settings)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, where: str) -> "Manifest":
+        try:
+            stored = json.loads(data)
+            version = stored.get("format_version") if isinstance(stored, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise RefusedError(f"{where} has format version {version}, which needs a newer Draftline; upgrade it")
+            return cls.model_validate(stored)
+        except (json.JSONDecodeError, UnicodeError, ValidationError):
+            raise RefusedError(f"{where} is damaged or is not Draftline's; restore it, or use another folder") from None
+
+
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def storable_settings(config: JobConfig) -> dict[str, Any]:
+    settings = config.model_dump(mode="json", exclude={"serve"})
+    settings["engine"]["vllm_args"] = _redact(settings["engine"]["vllm_args"])
+    return settings
+
+
+def library_versions() -> dict[str, str]:
+    installed = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+    return {"draftline": __version__, **installed}
+
+
+def _redact(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _REDACTED if _SECRET_KEY.search(key) else _redact(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redact(item) for item in value]
+    return _URL_SECRETS.sub(_REDACTED, value) if isinstance(value, str) else value

@@ -1,0 +1,170 @@
+"""Planning a new job: what its input holds, and how that is cut into parts."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from draftline.configs import DecodingConfig, JobConfig
+from draftline.engine.backends import Choice, choose_backend
+from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.input.columns import (
+    check_prompt_source,
+    find_column,
+    id_candidates,
+    missing_column,
+    prompt_candidates,
+)
+from draftline.pipelines.input.files import InputFile
+from draftline.pipelines.input.scan import FileScan, Scanner, ScanTask, refuse_repeated_ids, scan_file
+from draftline.pipelines.input.schema import ColumnTypes, add_types, input_schema, json_columns
+from draftline.pipelines.output.manifest import Plan, PlannedFile, encode_schema
+from draftline.pipelines.storage import Location
+
+_CANDIDATES_PER_PART = 1000
+_SMALL_PART_ROWS = 8
+_PARTS_PER_ACTOR = 8
+_MOST_PARTS = 20_000
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The input, read and found usable."""
+
+    files: list[PlannedFile]
+    schema: pa.Schema
+    limit: int | None
+    decodings: list[DecodingConfig]
+    """Examples of the rows' own settings."""
+    warnings: list[str]
+
+    def plan(self, config: JobConfig, actors: int) -> Plan:
+        total = sum(file.rows for file in self.files)
+        return Plan(
+            rows_total=total,
+            rows_per_part=config.output.rows_per_part or _rows_per_part(total, actors, config.decoding.n),
+            limit=self.limit,
+            input_schema=encode_schema(self.schema),
+            files=self.files,
+        )
+
+
+def survey_input(
+    config: JobConfig, files: Sequence[InputFile], limit: int | None, staging: Location | None, scanner: Scanner
+) -> Survey:
+    tasks = [ScanTask(file, number, config, staging) for number, file in enumerate(files)]
+    scans = list(scanner(tasks)) if limit is None else _scan_first_rows(tasks, limit)
+    total = sum(scan.rows for scan in scans)
+    if not total:
+        raise RefusedError(f"the input holds no rows ({', '.join(file.name for file in files[:3])}); check input.paths")
+    types: ColumnTypes = {}
+    for scan in scans:
+        add_types(types, scan.types)
+    if not types:
+        cause = next((scan.first_error for scan in scans if scan.first_error), "every record is empty")
+        raise RefusedError(f"no input record can be read ({cause}); check the file and input.format")
+    batch_files = [scan.format == "openai-batch" for scan in scans if scan.rows]
+    if not any(batch_files):
+        check_prompt_source(config.input, list(types))
+    planned = [_planned(scan, config) for scan in scans]
+    refuse_repeated_ids(scans, config)
+
+    schema = input_schema(types)
+    warnings = [
+        f"{scan.file.name} is not UTF-8, so it is read as Windows-1252" for scan in scans if scan.encoding == "cp1252"
+    ]
+    warnings += [
+        f"{file.name} has no prompt column, so its rows will be error rows"
+        for file in planned
+        if file.rows and not (file.prompt_column or config.input.template or file.format == "openai-batch")
+    ]
+    warnings += [
+        f"no one Arrow type fits the column {name!r}, so input.{name} holds JSON text"
+        for name in json_columns(schema)
+        if not (name == "body" and any(batch_files))
+    ]
+    decodings = {kind: decoding for scan in scans for kind, decoding in scan.decodings.items()}
+    return Survey(planned, schema, limit if limit == total else None, list(decodings.values()), warnings)
+
+
+def choose(config: JobConfig, row_decodings: Sequence[DecodingConfig], *, on_gpu: bool) -> Choice:
+    """A backend that covers the rows' own settings too, if there is one. Else those rows become error rows."""
+    settings = config.engine_settings()
+    try:
+        return choose_backend(settings, [config.decoding, *row_decodings], on_gpu=on_gpu)
+    except RefusedError:
+        return choose_backend(settings, [config.decoding], on_gpu=on_gpu)
+
+
+def pin(config: JobConfig, checkpoint: Checkpoint, choice: Choice) -> JobConfig:
+    """`config` as every worker and every resume must understand it, whatever their working folder or the date."""
+    settings = choice.pin(config.engine_settings())
+    model = {"revision": checkpoint.commit} if checkpoint.commit else {"name": os.path.abspath(checkpoint.folder)}
+    if config.model.mtp_head:
+        model["mtp_head"] = str(Location.parse(config.model.mtp_head))
+    paths = [str(Location.parse(path)) for path in config.input.paths]
+    return config.model_copy(
+        update={
+            "model": settings.model.model_copy(update=model),
+            "engine": settings.engine,
+            "input": config.input.model_copy(update={"paths": paths}),
+        }
+    )
+
+
+def describe_plan(config: JobConfig, plan: Plan) -> list[str]:
+    def choices(values: list[str]) -> str:
+        return ", ".join(dict.fromkeys(values))
+
+    def prompt(file: PlannedFile) -> str:
+        if file.format == "openai-batch":
+            return "the Batch requests"
+        return "the template" if config.input.template else f"column {file.prompt_column!r}"
+
+    files = [file for file in plan.files if file.rows]
+    usable = [file for file in files if file.prompt_column or config.input.template or file.format == "openai-batch"]
+    ids = [f"column {file.id_column!r}" if file.id_column else "file name and record number" for file in usable]
+    return [
+        f"Input    {plan.rows_total:,} rows in {len(files):,} file(s) ({choices([file.format for file in files])})",
+        f"         prompts from {choices([prompt(file) for file in usable])}; ids from {choices(ids)}",
+        f"Plan     {sum(1 for _ in plan.units()):,} part(s) of up to {plan.rows_per_part:,} rows",
+    ]
+
+
+def _scan_first_rows(tasks: Sequence[ScanTask], limit: int) -> list[FileScan]:
+    scans = []
+    for task in tasks:
+        scans.append(scan_file(replace(task, limit=limit)))
+        limit -= scans[-1].rows
+        if not limit:
+            break
+    return scans
+
+
+def _planned(scan: FileScan, config: JobConfig) -> PlannedFile:
+    columns = tuple(scan.types)
+    id_column = find_column(columns, id_candidates(config.input))
+    if config.input.id_column and columns and not id_column:
+        what = f"{scan.file.name} has no column {config.input.id_column!r}"
+        raise missing_column(what, list(columns), "correct input.id_column")
+    from_column = config.input.template is None and scan.format != "openai-batch"
+    return PlannedFile(
+        name=scan.file.name,
+        format=scan.format,
+        rows=scan.rows,
+        prompt_column=find_column(columns, prompt_candidates(config.input)) if from_column else None,
+        id_column=id_column,
+        size=scan.file.size,
+        stamp=scan.file.stamp,
+        digest=scan.digest,
+    )
+
+
+def _rows_per_part(rows: int, actors: int, candidates: int) -> int:
+    """Small enough that every actor has several and a kill loses little; large enough to be cheap."""
+    least = min(_SMALL_PART_ROWS, max(1, rows // actors))
+    most = max(_SMALL_PART_ROWS, _CANDIDATES_PER_PART // candidates, math.ceil(rows / _MOST_PARTS))
+    return max(least, min(most, math.ceil(rows / (_PARTS_PER_ACTOR * actors))))

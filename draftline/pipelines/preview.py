@@ -1,0 +1,87 @@
+"""`draftline run --dry-run`: the plan and the first prompts. It starts no Ray, loads no weights and writes nothing."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from draftline.actors.worker_rows import Row, RowEncoder
+from draftline.configs import JobConfig
+from draftline.decoding.types import Request, Result
+from draftline.engine.backends import uses_gpu
+from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.input.chunks import FileReader
+from draftline.pipelines.input.files import InputFile, find_files
+from draftline.pipelines.input.rows import RowReader
+from draftline.pipelines.input.scan import scan_here
+from draftline.pipelines.output.folder import OutputFolder, refuse_occupied
+from draftline.pipelines.output.manifest import Plan
+from draftline.pipelines.output.report import JobReport
+from draftline.pipelines.plan import choose, describe_plan, survey_input
+from draftline.pipelines.resume import keep_resolved, refuse_changes
+from draftline.pipelines.storage import Location, storage_refusals
+
+_ROWS_COUNTED = 1000
+_ROWS_SHOWN = 3
+_CHARACTERS_SHOWN = 2000
+
+
+def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
+    with storage_refusals():
+        location = Location.parse(config.output.path) if config.output.path else None
+        files, skipped = find_files(config.input, location)
+        folder = OutputFolder.find(location) if location else None
+        if folder:
+            refuse_changes(folder, config, files, limit)
+            config = keep_resolved(folder.manifest, config)
+            print(JobReport.of(folder, folder.inventory()).describe())
+        elif location:
+            refuse_occupied(location)
+        survey = survey_input(config, files, limit, None, scan_here)
+        plan = folder.manifest.plan if folder else survey.plan(config, config.cluster.actors or 1)
+        rows = list(itertools.islice(read_rows(config, files, plan), _ROWS_COUNTED))
+    checkpoint = Checkpoint.open(config.model)
+    encoder = RowEncoder(checkpoint, config.input)
+    gpus = config.cluster.gpus_per_actor
+    choice = choose(config, survey.decodings, on_gpu=uses_gpu(config.engine_settings()) if gpus is None else gpus > 0)
+
+    print(f"Model    {config.model.name} ({choice.dtype}, a context of {checkpoint.max_length:,} tokens)")
+    print(f"Backend  {choice.backend}: {choice.reason}", *describe_plan(config, plan), sep="\n")
+    for warning in [*survey.warnings, *(f"{name} is of another format, so it is skipped" for name in skipped[:5])]:
+        print(f"warning: {warning}")
+    encoded = [encoder.encode(row) for row in rows]
+    requests = [each for each in encoded if isinstance(each, Request)]
+    failures = [each for each in encoded if isinstance(each, Result)]
+    if requests:
+        print(*_token_counts(requests, len(rows), plan.rows_total), sep="\n")
+    if failures:
+        print(f"Errors   {len(failures):,} of the first {len(rows):,} rows would be error rows, such as")
+        print(*(f"         {failure.error}" for failure in failures[:_ROWS_SHOWN]), sep="\n")
+    for request in requests[:_ROWS_SHOWN]:
+        text = checkpoint.tokenizer.decode(request.prompt_token_ids, clean_up_tokenization_spaces=False)
+        print(f"\n--- {request.id} ({len(request.prompt_token_ids):,} tokens)\n{_shortened(text)}")
+
+
+def read_rows(config: JobConfig, files: Sequence[InputFile], plan: Plan) -> Iterator[Row]:
+    """The job's rows, straight from its input files."""
+    reader, schema = RowReader(config), plan.columns()
+    for file, planned in zip(files, plan.files, strict=False):
+        start = 0
+        for chunk in FileReader(file, config.input).chunks(planned.rows):
+            yield from reader.read(planned.source, start, chunk.table, schema)[0]
+            start += len(chunk.table)
+
+
+def _token_counts(requests: list[Request], counted: int, total: int) -> list[str]:
+    lengths = [len(request.prompt_token_ids) for request in requests]
+    most = sum(each.decoding.n * each.decoding.max_tokens for each in requests if each.decoding.strategy != "score")
+    about = "" if counted == total else "about "
+    return [
+        f"Tokens   prompts have {min(lengths):,} to {max(lengths):,}, and {sum(lengths) / len(lengths):,.0f} on average"
+        + ("" if counted == total else f", in the first {counted:,} rows"),
+        f"         {about}{sum(lengths) * total // counted:,} in all prompts, "
+        f"and at most {about}{most * total // counted:,} to generate",
+    ]
+
+
+def _shortened(text: str) -> str:
+    half = _CHARACTERS_SHOWN // 2
+    return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:half]} [...] {text[-half:]}"

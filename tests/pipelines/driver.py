@@ -1,0 +1,13 @@
+"""The `draftline` command on the trivial engine: `python -m tests.pipelines.driver CONTROL_FOLDER run ...`."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+from draftline import cli
+from draftline.pipelines import job
+from tests.pipelines.engines import Trivial
+
+if __name__ == "__main__":
+    job.run_job = partial(job.run_job, _loader=Trivial(Path(sys.argv.pop(1))))
+    cli.main()
