@@ -1,14 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VLLM_PYTHON := .venv-vllm/bin/python
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install model demo lint test
+.PHONY: install install-vllm model demo lint test test-vllm
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+install-vllm: .venv-vllm/.installed
+
+# vLLM pins older libraries than .venv holds, so it gets an environment of its own that borrows the rest from .venv.
+.venv-vllm/.installed: .venv/.installed constraints-vllm.txt
+	test -x $(VLLM_PYTHON) || $(BIN)/python -m venv --without-pip .venv-vllm
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$($(VLLM_PYTHON) $(SITE_PACKAGES))/borrowed.pth"
+	$(VLLM_PYTHON) -m pip install --quiet --no-deps --no-compile --requirement constraints-vllm.txt
 	touch $@
 
 model: install
@@ -26,3 +38,7 @@ lint: install
 
 test: lint model
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-vllm: install-vllm model
+	$(VLLM_PYTHON) -c "import vllm"
+	$(VLLM_PYTHON) -m pytest tests/conformance $(PYTEST_ARGS)

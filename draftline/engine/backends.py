@@ -6,12 +6,15 @@ from typing import Literal
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.engine.protocol import Engine
+from draftline.engine.vllm.checks import check_vllm, vllm_gaps, vllm_installed
 from draftline.errors import RefusedError
+
+Backend = Literal["native", "vllm"]
 
 
 @dataclass(frozen=True)
 class Choice:
-    backend: Literal["native", "vllm"]
+    backend: Backend
     dtype: str
     reason: str
     """Shown to the user and recorded in a job's manifest."""
@@ -28,13 +31,19 @@ class Choice:
 
 def choose_backend(settings: EngineSettings, decodings: Iterable[DecodingConfig], *, on_gpu: bool) -> Choice:
     """Resolve `auto`, or refuse what the backend cannot honour. Loads no weights."""
-    from draftline.engine.native.checks import check_native
-
-    if settings.engine.backend == "vllm":
-        raise RefusedError("engine.backend: vllm is not available")
-    check_native(settings, decodings)
+    backend, wanted = settings.engine.backend, list(decodings)
+    check_vllm(settings)
+    if backend == "auto":
+        backend, reason = _choose_for_auto(settings, wanted, on_gpu)
+    else:
+        (_require_vllm if backend == "vllm" else _require_native)(settings, wanted)
+        reason = "set by engine.backend"
+    if backend == "vllm":
+        reason += "; the reproducibility promise does not hold on vLLM"
+    elif settings.engine.vllm_args:
+        reason += "; engine.vllm_args is not used"
     dtype = settings.model.dtype
-    return Choice("native", ("bfloat16" if on_gpu else "float32") if dtype == "auto" else dtype, "the only backend")
+    return Choice(backend, ("bfloat16" if on_gpu else "float32") if dtype == "auto" else dtype, reason)
 
 
 def uses_gpu(settings: EngineSettings) -> bool:
@@ -45,6 +54,43 @@ def uses_gpu(settings: EngineSettings) -> bool:
 
 
 def create_engine(settings: EngineSettings) -> Engine:
-    from draftline.engine.native.engine import NativeEngine
+    on_gpu = uses_gpu(settings)
+    settings = choose_backend(settings, [], on_gpu=on_gpu).pin(settings)
+    if settings.engine.backend == "vllm":
+        from draftline.engine.vllm.engine import VllmEngine
 
-    return NativeEngine.load(choose_backend(settings, [], on_gpu=uses_gpu(settings)).pin(settings))
+        return VllmEngine(settings, on_gpu=on_gpu)
+    from draftline.engine.native.loading import load_engine
+
+    return load_engine(settings)
+
+
+def _choose_for_auto(settings: EngineSettings, decodings: list[DecodingConfig], on_gpu: bool) -> tuple[Backend, str]:
+    if not vllm_installed():
+        _require_native(settings, decodings)
+        return "native", "vLLM is not installed" if on_gpu else "there is no GPU"
+    gaps = "; ".join(vllm_gaps(settings, decodings))
+    if on_gpu and not gaps:
+        _require_vllm(settings, decodings)
+        return "vllm", "vLLM is installed, there is a GPU, and it covers these settings"
+    try:
+        _require_native(settings, decodings)
+    except RefusedError as refusal:
+        if gaps:
+            raise RefusedError(f"{refusal} (and vLLM does not support {gaps})") from None
+        _require_vllm(settings, decodings)
+        return "vllm", f"the native engine refused ({refusal})"
+    return "native", f"vLLM does not support {gaps}" if on_gpu else "there is no GPU"
+
+
+def _require_native(settings: EngineSettings, decodings: list[DecodingConfig]) -> None:
+    from draftline.engine.native.checks import check_native
+
+    check_native(settings, decodings)
+
+
+def _require_vllm(settings: EngineSettings, decodings: list[DecodingConfig]) -> None:
+    if gaps := vllm_gaps(settings, decodings):
+        raise RefusedError(f"vLLM does not support {'; '.join(gaps)}; remove that, or set engine.backend: native")
+    if not vllm_installed():
+        raise RefusedError("engine.backend is vllm, but vLLM is not installed; run: pip install 'draftline[vllm]'")

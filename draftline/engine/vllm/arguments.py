@@ -1,0 +1,65 @@
+"""Engine settings as vLLM's arguments and environment."""
+
+from typing import Any
+
+from draftline.configs import EngineSettings
+from draftline.configs.decoding import MAX_TOP_LOGPROBS
+from draftline.models.checkpoint import Checkpoint
+
+_GIB = 2**30
+_CPU_CACHE_GIB = 4  # left alone, vLLM claims nearly all of the machine's memory
+_CPU_BLOCK_SIZE = 32  # its default of 128 shares few prefixes
+_DRAFT_TOKENS = {"lookup": 5, "mtp": 2}
+_LOOKUP = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+
+
+def speculative_config(settings: EngineSettings) -> dict[str, Any] | None:
+    """`auto` is off here: vLLM's drafts have a fixed length, which can slow a full batch severalfold."""
+    speculation = settings.speculation
+    if speculation.method in ("auto", "off"):
+        return settings.engine.vllm_args.get("speculative_config")
+    drafter = _LOOKUP if speculation.method == "lookup" else {"method": "mtp"}
+    return {**drafter, "num_speculative_tokens": speculation.max_draft_tokens or _DRAFT_TOKENS[speculation.method]}
+
+
+def engine_arguments(settings: EngineSettings, checkpoint: Checkpoint, *, on_gpu: bool) -> dict[str, Any]:
+    engine = settings.engine
+    arguments: dict[str, Any] = {
+        "model": str(checkpoint.folder),
+        "dtype": settings.model.dtype,
+        "max_model_len": checkpoint.max_length,
+        "max_num_seqs": engine.max_sequences,
+        "tensor_parallel_size": settings.gpus,
+        "load_format": "safetensors",
+        "generation_config": "vllm",
+        "logprobs_mode": "raw_logprobs",
+        "max_logprobs": MAX_TOP_LOGPROBS,
+        "structured_outputs_config": {"backend": "guidance"},
+        "use_tqdm_on_load": False,
+    }
+    if "vision_config" in checkpoint.config:
+        arguments["language_model_only"] = True
+    if not on_gpu:
+        arguments["block_size"] = _CPU_BLOCK_SIZE
+    if cache_gib := engine.kv_cache_gib or (None if on_gpu else _CPU_CACHE_GIB):
+        arguments["kv_cache_memory_bytes"] = int(cache_gib * _GIB)
+    if first_gpu := int(engine.device.partition(":")[2] or 0):
+        arguments["device_ids"] = list(range(first_gpu, first_gpu + settings.gpus))
+    if settings.gpus > 1:
+        arguments["distributed_executor_backend"] = "mp"  # inside an actor it would otherwise ask Ray for more GPUs
+    if speculation := speculative_config(settings):
+        arguments |= {"speculative_config": speculation, "per_request_spec_decode_metrics": "summary"}
+    return arguments | engine.vllm_args
+
+
+def default_environment(*, on_gpu: bool, threads: int) -> dict[str, str]:
+    """Variables that vLLM gets unless the user has set them."""
+    environment = {
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads and may have touched CUDA
+        "VLLM_HOST_IP": "127.0.0.1",  # one engine's workers share a node
+    }
+    # Binding would put every actor of a node on the same cores.
+    cpu = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+    return environment if on_gpu else environment | cpu

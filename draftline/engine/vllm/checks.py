@@ -1,0 +1,67 @@
+"""What the vLLM backend cannot do, found without importing vLLM or loading weights."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from importlib.util import find_spec
+
+from draftline.configs import DecodingConfig, EngineSettings, ModelConfig
+from draftline.engine.vllm.arguments import speculative_config
+from draftline.engine.vllm.passthrough import check_passthrough
+from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
+
+_TEMPERATURES = (0.01, 2.0)
+_MAX_PENALTY = 2.0
+
+
+@cache
+def vllm_installed() -> bool:
+    return find_spec("vllm") is not None
+
+
+def check_vllm(settings: EngineSettings) -> None:
+    """Refuse settings that are wrong in themselves, whichever backend ends up running."""
+    check_passthrough(settings.engine.vllm_args)
+    if settings.speculation.method != "auto" and settings.engine.vllm_args.get("speculative_config"):
+        raise RefusedError("give speculation.method or engine.vllm_args.speculative_config, not both")
+
+
+def vllm_gaps(settings: EngineSettings, decodings: Iterable[DecodingConfig]) -> list[str]:
+    """The settings that vLLM would refuse, ignore or give another meaning."""
+    gaps = [*_engine_gaps(settings), *(gap for decoding in decodings for gap in _decoding_gaps(settings, decoding))]
+    return list(dict.fromkeys(gaps))
+
+
+def _engine_gaps(settings: EngineSettings) -> Iterator[str]:
+    method = settings.speculation.method
+    if settings.model.mtp_head and method in ("auto", "mtp"):
+        yield "model.mtp_head"
+    elif method == "mtp" and not _ships_mtp_head(settings.model):
+        yield "speculation.method: mtp on a checkpoint with no MTP head"
+
+
+def _decoding_gaps(settings: EngineSettings, decoding: DecodingConfig) -> Iterator[str]:
+    if decoding.strategy == "beam":
+        yield "strategy: beam"
+    if decoding.strategy == "score":
+        return
+    if decoding.no_repeat_ngram_size:
+        yield "no_repeat_ngram_size"
+    if decoding.temperature and not _TEMPERATURES[0] <= decoding.temperature <= _TEMPERATURES[1]:
+        yield "a temperature outside {:g} to {:g}, other than 0".format(*_TEMPERATURES)
+    if max(abs(decoding.presence_penalty), abs(decoding.frequency_penalty)) > _MAX_PENALTY:
+        yield f"a presence_penalty or frequency_penalty outside -{_MAX_PENALTY:g} to {_MAX_PENALTY:g}"
+    if decoding.temperature and decoding.min_p and decoding.top_p < 1:
+        yield "min_p together with top_p (it applies them in the other order)"
+    speculation = speculative_config(settings) or {}
+    if speculation and (decoding.logit_bias or (decoding.temperature and decoding.min_p)):
+        yield "min_p or logit_bias with speculation"
+    lookup_length = speculation.get("num_speculative_tokens") if speculation.get("method") == "ngram" else None
+    if decoding.prompt_lookup_num_tokens not in (None, lookup_length):
+        yield "prompt_lookup_num_tokens for single rows (set it under speculation)"
+
+
+@lru_cache(maxsize=8)
+def _ships_mtp_head(model: ModelConfig) -> bool:
+    config = Checkpoint.open(model).text_config
+    return any(value for key, value in config.items() if "mtp" in key or "nextn" in key)

@@ -1,0 +1,142 @@
+"""vLLM's engine, spoken to in plain Python values. This is the only module that imports vLLM."""
+
+import contextlib
+import copy
+import dataclasses
+import difflib
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.config import StructuredOutputsConfig
+from vllm.exceptions import VLLMClientError
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from draftline.engine.vllm.rows import Output, Scored
+from draftline.engine.vllm.sampling import Submission
+from draftline.errors import DraftlineError, RefusedError, RowError
+
+
+class Client:
+    """vLLM's engine core runs ahead in a process of its own; `outputs` takes what its next step made."""
+
+    def __init__(self, arguments: dict[str, Any], *, on_gpu: bool) -> None:
+        if on_gpu == current_platform.is_cpu():
+            wanted = "a GPU" if on_gpu else "the CPU"
+            raise RefusedError(f"the installed vLLM is not built for {wanted}; use engine.backend: native")
+        self.counters: Counter[str] = Counter(steps=0, preemptions=0, drafted_tokens=0, accepted_tokens=0)
+        self.cache_use = 0.0
+        self._engine = _start(arguments, lambda config, index: _Recorder(self))
+        self.max_length = int(self._engine.model_config.max_model_len)
+        self.pages = int(self._engine.vllm_config.cache_config.num_gpu_blocks)
+
+    def submit(self, key: str, submission: Submission) -> None:
+        constraint = submission.constraint
+        try:
+            parameters = SamplingParams(
+                **submission.sampling,
+                structured_outputs=StructuredOutputsParams(**constraint) if constraint else None,
+                output_kind=RequestOutputKind.DELTA,
+                detokenize=False,
+                flat_logprobs=True,
+            )
+            self._engine.add_request(key, {"type": "token", "prompt_token_ids": submission.tokens}, parameters)
+        except (VLLMClientError, ValueError) as error:
+            raise RowError("invalid_row", f"vLLM refused the row: {error}") from None
+
+    def abort(self, keys: list[str]) -> None:
+        if keys:
+            self._engine.abort_request(keys)
+
+    def outputs(self) -> list[tuple[str, Output]]:
+        """Blocks until a step ends, so call it only while something is in flight."""
+        try:
+            return [(output.request_id, _read(output)) for output in self._engine.step()]
+        except Exception as error:
+            raise DraftlineError(f"vLLM failed: {error}") from error
+
+    def close(self) -> None:
+        self._engine.engine_core.shutdown()
+
+
+class _Recorder(StatLoggerBase):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        counters = self._client.counters
+        if iteration_stats:
+            counters.update(steps=1, preemptions=iteration_stats.num_preempted_reqs)
+        if scheduler_stats:
+            self._client.cache_use = scheduler_stats.kv_cache_usage
+            if drafts := scheduler_stats.spec_decoding_stats:
+                counters.update(drafted_tokens=drafts.num_draft_tokens, accepted_tokens=drafts.num_accepted_tokens)
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+def _start(arguments: dict[str, Any], recorder: Any) -> Any:
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    for key in arguments.keys() - known:
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+        raise RefusedError(f"engine.vllm_args: vLLM has no argument {key!r} (did you mean {nearest!r}?)")
+    arguments = copy.deepcopy(arguments)  # vLLM writes into nested settings
+    try:
+        arguments["structured_outputs_config"] = StructuredOutputsConfig(**arguments["structured_outputs_config"])
+        with _main_module_hidden():
+            return LLMEngine.from_engine_args(EngineArgs(**arguments), stat_loggers=[recorder])
+    except (VLLMClientError, ValueError, TypeError) as error:
+        raise RefusedError(f"vLLM refused the model or its settings: {_cause(error)}") from None
+    except Exception as error:
+        raise DraftlineError(f"vLLM did not start: {error} (VLLM_LOGGING_LEVEL=INFO shows more)") from error
+
+
+def _cause(error: Exception) -> str:
+    # pydantic's own text quotes every argument, and one may be a secret.
+    problems = getattr(error, "errors", None)
+    if not callable(problems):
+        return str(error)
+    return "; ".join(" ".join([*map(str, problem["loc"]), problem["msg"]]) for problem in problems())
+
+
+@contextlib.contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A spawned process would otherwise run the user's script again, unless it had a `__main__` guard."""
+    main = vars(sys.modules["__main__"])
+    hidden = {name: main.pop(name) for name in ("__file__", "__spec__") if name in main}
+    main["__spec__"] = None
+    try:
+        yield
+    finally:
+        main.update(hidden)
+
+
+def _read(output: Any) -> Output:
+    completion = output.outputs[0]
+    drafts = completion.spec_decode_metrics
+    return Output(
+        tokens=_scored(completion.logprobs),
+        prompt=_scored(output.prompt_logprobs),
+        finish_reason=completion.finish_reason,
+        cached_tokens=output.num_cached_tokens or 0,
+        drafted_tokens=drafts.num_draft_tokens if drafts else 0,
+        accepted_tokens=sum(count * steps for count, steps in enumerate(drafts.histogram)) if drafts else 0,
+    )
+
+
+def _scored(flat: Any) -> list[Scored]:
+    """Each position lists its own token, then the best ones. A prompt's first position is empty."""
+    if not flat:
+        return []
+    ids, logprobs = flat.token_ids, flat.logprobs
+    return [
+        Scored(ids[start], logprobs[start], ids[start + 1 : end], logprobs[start + 1 : end])
+        for start, end in pairwise([*flat.start_indices, len(ids)])
+        if end > start
+    ]

@@ -1,0 +1,129 @@
+"""The Engine protocol on vLLM. It schedules and samples; stops, text and columns are decided here."""
+
+import itertools
+import os
+from collections import Counter, defaultdict
+
+import torch
+
+from draftline.configs import EngineSettings
+from draftline.decoding.types import Delta, Request, Result, Update
+from draftline.engine.vllm.arguments import default_environment, engine_arguments
+from draftline.engine.vllm.checks import vllm_gaps
+from draftline.engine.vllm.rows import Output, Row, SampledTrack, Track
+from draftline.errors import RowError
+from draftline.models.checkpoint import Checkpoint
+
+
+class VllmEngine:
+    def __init__(self, settings: EngineSettings, *, on_gpu: bool) -> None:
+        self._settings = settings
+        self._checkpoint = Checkpoint.open(settings.model, weights=True)
+        arguments = engine_arguments(settings, self._checkpoint, on_gpu=on_gpu)
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
+        for name, value in default_environment(on_gpu=on_gpu, threads=torch.get_num_threads()).items():
+            os.environ.setdefault(name, value)
+        from draftline.engine.vllm.client import Client  # vLLM reads some of the environment as it is imported
+
+        self._client = Client(arguments, on_gpu=on_gpu)
+        self._keys = map(str, itertools.count())
+        self._rows: dict[Request, Row] = {}
+        self._in_flight: dict[str, Track] = {}
+        self._counters: Counter[str] = Counter(prompt_tokens=0, cached_prompt_tokens=0, generated_tokens=0)
+
+    def add(self, request: Request) -> None:
+        self._check(request)
+        row = self._rows[request] = Row(request, self._checkpoint, self._client.max_length)
+        try:
+            for track in row.tracks:
+                self._submit(row, track)
+        except RowError:
+            self.cancel(request)
+            raise
+
+    def cancel(self, request: Request) -> None:
+        if row := self._rows.pop(request, None):
+            self._client.abort(list(row.in_flight))
+            for key in row.in_flight:
+                del self._in_flight[key]
+
+    def step(self) -> list[Update]:
+        deltas: defaultdict[Request, list[Delta]] = defaultdict(list)
+        results: dict[Request, Result] = {}
+        for key, output in self._client.outputs() if self.busy else []:
+            track = self._in_flight.get(key)
+            if track is None:  # its row failed earlier in this step
+                continue
+            request = track.request
+            try:
+                self._advance(key, track, output)
+            except RowError as error:
+                self.cancel(request)
+                results[request] = Result.failed(request.id, error)
+                continue
+            if request.stream and isinstance(track, SampledTrack):
+                deltas[request].append(track.delta())
+            if not self._rows[request].in_flight:
+                results[request] = self._rows.pop(request).result()
+        return [Update(request, deltas[request], results.get(request)) for request in [*{**deltas, **results}]]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rows)
+
+    def stats(self) -> dict[str, float]:
+        running = sum(row.started for row in self._rows.values())
+        # vLLM reports only while it steps, so its last figure outlives the last request.
+        cache_use = self._client.cache_use if self.busy else 0
+        return {
+            **self._counters,
+            **self._client.counters,
+            "running_requests": running,
+            "waiting_requests": len(self._rows) - running,
+            "pages_used": round(cache_use * self._client.pages),
+            "pages_total": self._client.pages,
+        }
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _check(self, request: Request) -> None:
+        gaps = vllm_gaps(self._settings, [request.decoding])
+        if request.logits_processor or request.stop_condition:
+            gaps.append("logits_processor or stop_condition")
+        if gaps:
+            raise RowError("invalid_row", f"vLLM does not support {'; '.join(gaps)}; set engine.backend: native")
+        # vllm_args may have shortened the context that the prompt was fitted to.
+        room = max(map(len, request.continuations or [[]])) if request.decoding.strategy == "score" else 1
+        length, limit = len(request.prompt_token_ids), self._client.max_length
+        if length + room > limit:
+            raise RowError("prompt_too_long", f"the prompt has {length} tokens, too many for vLLM's context of {limit}")
+
+    def _submit(self, row: Row, track: Track) -> None:
+        if track.submission:
+            key = next(self._keys)
+            self._client.submit(key, track.submission)
+            self._in_flight[key] = track
+            row.in_flight.add(key)
+
+    def _advance(self, key: str, track: Track, output: Output) -> None:
+        if output.finish_reason not in (None, "stop", "length"):
+            raise RowError("engine_error", f"vLLM ended the row with {output.finish_reason!r}")
+        row, submission = self._rows[track.request], track.submission
+        sampling, tokens_before = track.finish_reason is None, len(track.tokens)
+        track.take(output)
+        if not row.started:
+            row.started = True
+            prompt_tokens = len(track.request.prompt_token_ids)
+            self._counters.update(prompt_tokens=prompt_tokens, cached_prompt_tokens=output.cached_tokens)
+        if sampling:
+            self._counters["generated_tokens"] += len(track.tokens) - tokens_before
+            row.verified_steps += bool(output.tokens)
+            row.drafted_tokens += output.drafted_tokens
+            row.accepted_tokens += output.accepted_tokens
+        if track.submission is not submission:
+            if not output.finish_reason:
+                self._client.abort([key])
+            del self._in_flight[key]
+            row.in_flight.remove(key)
+            self._submit(row, track)

@@ -1,0 +1,70 @@
+"""Decoding settings as what vLLM is asked to do."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from draftline.configs import DecodingConfig
+from draftline.decoding.types import Request
+
+_RESHAPING = (
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One vLLM request: its prompt, its `SamplingParams` and its `StructuredOutputsParams`."""
+
+    tokens: list[int]
+    sampling: dict[str, Any]
+    constraint: dict[str, Any] | None = None
+
+
+def to_sample(request: Request, index: int, *, max_tokens: int, eos_token_ids: frozenset[int]) -> Submission:
+    """Each of a row's n samples is a request of its own, so that it has its own seed and can be stopped alone."""
+    decoding = request.decoding
+    sampling = {key: getattr(decoding, key) for key in _RESHAPING} | {
+        "logit_bias": decoding.logit_bias or None,
+        "seed": _sample_seed(decoding.seed, request.id, index),
+        "max_tokens": max_tokens,
+        "min_tokens": min(decoding.min_tokens, max_tokens),
+        "ignore_eos": decoding.ignore_eos,
+        "stop_token_ids": sorted(eos_token_ids),
+        "logprobs": decoding.top_logprobs,
+        "prompt_logprobs": decoding.top_logprobs if decoding.prompt_logprobs and index == 0 else None,
+    }
+    return Submission(request.prompt_token_ids, sampling, _constraint(decoding))
+
+
+def to_score(tokens: list[int], top_logprobs: int) -> Submission:
+    """Score every token from the second on.
+
+    vLLM must generate something, so the last token is forced rather than given. That lets it sit at the context limit.
+    """
+    sampling = {"temperature": 0.0, "max_tokens": 1, "allowed_token_ids": tokens[-1:]}
+    return Submission(tokens[:-1], sampling | {"logprobs": top_logprobs, "prompt_logprobs": top_logprobs})
+
+
+def sampling_logprobs(decoding: DecodingConfig, token_logprobs: list[float]) -> list[float] | None:
+    """vLLM reports one distribution, and we ask for the model's own. The sampled one is known only in two cases."""
+    if decoding.temperature == 0:
+        return [0.0] * len(token_logprobs)
+    defaults = DecodingConfig.model_fields
+    reshaped = any(getattr(decoding, key) != defaults[key].default for key in (*_RESHAPING, "min_tokens"))
+    return None if reshaped or decoding.constrained else list(token_logprobs)
+
+
+def _sample_seed(seed: int, row_id: str, index: int) -> int:
+    digest = hashlib.sha256(json.dumps([seed, row_id, index]).encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1
+
+
+def _constraint(decoding: DecodingConfig) -> dict[str, Any] | None:
+    if decoding.json_schema is not None:
+        return {"json": decoding.json_schema | {"x-guidance": {"whitespace_pattern": " ?"}}}
+    if decoding.regex is not None:
+        return {"regex": decoding.regex}
+    return {"choice": decoding.choices} if decoding.choices else None
