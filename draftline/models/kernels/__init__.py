@@ -2,10 +2,16 @@
 
 import torch
 
+from draftline.models.architecture import Architecture
 from draftline.models.kernels.portable import Kernels
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+def select_kernels(device: torch.device, dtype: torch.dtype, architecture: Architecture | None = None) -> Kernels:
+    """On CUDA the kernels are first checked, on the shapes of `architecture` if it is given."""
+    if device.type == "cuda":
+        from draftline.models.kernels.cuda import checked_kernels
+
+        return checked_kernels(device, dtype, architecture)
     if device.type == "cpu" and dtype == torch.float32:
         from draftline.models.kernels.cpu import CpuKernels
 
