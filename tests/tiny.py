@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS, VOCAB = 256, 257, 300
+LOUD = [64, 65]
 ARCHITECTURES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_5"]
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
@@ -23,7 +24,6 @@ _COMMON = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
     "bos_token_id": BOS,
-    "eos_token_id": EOS,
     "initializer_range": 0.2,
 }
 _LLAMA3_ROPE = {
@@ -75,15 +75,28 @@ def make_tokenizer():
     )
 
 
-def make_checkpoint(folder, architecture="llama", *, seed=0, mtp_layers=1, dtype=torch.float32, **overrides):
-    """Write a checkpoint to `folder`. Qwen3.5 gets a random MTP head and the real checkpoints' tensor names."""
+def make_checkpoint(
+    folder, architecture="llama", *, seed=0, mtp_layers=1, dtype=torch.float32, loud=False, eos=(EOS,), **overrides
+):
+    """Write a checkpoint to `folder`. Qwen3.5 gets a random MTP head and the real checkpoints' tensor names.
+
+    With `loud`, the tokens in LOUD dominate the LM head, so that even a random drafter is often right.
+    """
     name, options = _CONFIGS[architecture]
+    options = (
+        options
+        | {"eos_token_id": list(eos) if len(eos) > 1 else eos[0]}
+        | ({"tie_word_embeddings": False} if loud else {})
+    )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, name)(**_COMMON | options | overrides))
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if "norm" in key or key.endswith(".bias"):  # these start constant, which would hide mistakes
                 parameter.add_(torch.randn_like(parameter) * 0.2)
+        if loud:
+            model.lm_head.weight.mul_(0.05)
+            model.lm_head.weight[LOUD] = torch.randn(model.config.hidden_size) * torch.tensor([[0.8], [-0.8]])
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB" if architecture == "llama3" else "10GB")
     make_tokenizer().save_pretrained(folder)
     if architecture == "qwen3_5":

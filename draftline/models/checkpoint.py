@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -131,12 +132,16 @@ class Checkpoint:
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     """The hub is asked once in a process, so a branch that moves cannot change the model under it."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    fetches_weights = False
     if weights:
-        revision = _download(name, revision, False).name
+        described = _download(name, revision, False)
+        revision, fetches_weights = described.name, not any(described.glob("*.safetensors"))
     patterns = _DESCRIPTION_FILES + (["model*.safetensors"] if weights else [])
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with nullcontext() if fetches_weights else disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise RefusedError(

@@ -35,7 +35,7 @@ class Decoder:
             for index, recurrent in enumerate(architecture.recurrent)
         ]
         weights.refuse_unread("model.layers.")
-        self._norm = load.norm("model.norm")
+        self.norm = load.norm("model.norm")
         self._weights = weights
         self.lm_head = kernels.pack(self.output_embedding())
 
@@ -58,7 +58,7 @@ class Decoder:
             else:
                 projected = layer(x, *next(recurrent), batch)
                 recurrent_inputs += [projected] if has_drafts else []
-        return Pass(self.kernels.rms_norm(x, self._norm), recurrent_inputs)
+        return Pass(self.kernels.rms_norm(x, self.norm), recurrent_inputs)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, self.lm_head).float()

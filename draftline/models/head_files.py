@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 from safetensors.torch import save_file
@@ -24,7 +23,6 @@ class HeadConfig(BaseModel):
     model_fingerprint: str
     mtp_num_hidden_layers: PositiveInt
     draft_vocab_size: PositiveInt
-    training: dict[str, Any] = {}
 
 
 def save_head(folder: Path, config: HeadConfig, tensors: dict[str, Tensor], draft_token_ids: Tensor) -> None:

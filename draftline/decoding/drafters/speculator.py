@@ -58,7 +58,7 @@ class Speculator:
     def propose(
         self, rows: list[Row], step_tokens: int, grow: Callable[[Sequence, int], bool]
     ) -> dict[Sequence, list[int]]:
-        """Drafts for a step that already holds `step_tokens`. `grow(sequence, length)` reserves cache, if there is any."""
+        """Drafts for a step that already holds `step_tokens`. `grow(sequence, length)` tries to reserve cache."""
         opened = {proposal: row for row in rows if (proposal := self._open(row))}
         if not opened:
             return {}

@@ -28,12 +28,19 @@ _SPARE_SLOTS = 16  # for snapshots of shared prefixes
 
 
 def load_engine(settings: EngineSettings) -> NativeEngine:
+    return NativeEngine(prepare_parts(settings, *load_decoder(settings)))
+
+
+def load_decoder(settings: EngineSettings) -> tuple[Checkpoint, Decoder, Weights]:
     """`settings.model.dtype` must already be resolved."""
     checkpoint = Checkpoint.open(settings.model, weights=True)
     kernels = select_kernels(_device(settings.engine.device), getattr(torch, settings.model.dtype))
     weights = Weights.from_files(checkpoint.weight_files)
-    decoder = Decoder(Architecture.parse(checkpoint.text_config), weights, kernels, checkpoint.max_length)
-    return NativeEngine(prepare_parts(settings, checkpoint, decoder, weights))
+    return (
+        checkpoint,
+        Decoder(Architecture.parse(checkpoint.text_config), weights, kernels, checkpoint.max_length),
+        weights,
+    )
 
 
 def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Decoder, weights: Weights) -> Parts:

@@ -1,4 +1,4 @@
-"""Decides what runs in a step: first come, first served, with the youngest sequences preempted when the pool is full."""
+"""Decides what runs in a step: first come, first served, and the youngest are preempted when the pool is full."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -73,11 +73,8 @@ class Kernels:
         return (mixed * heads[:, -spec.heads :].sigmoid() if spec.gated else mixed).flatten(1)
 
     def _rotate(self, heads: Tensor, norm: Norm | None, spec: Attention, batch: Batch) -> Tensor:
-        x = (heads if norm is None else self.rms_norm(heads, norm)).float()  # [T, heads, head_dim]
-        cos, sin = spec.rotary[batch.tensors.positions, :, None].unbind(1)  # [T, 1, half]
-        half = cos.shape[-1]
-        low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(heads.dtype)
+        normed = heads if norm is None else self.rms_norm(heads, norm)
+        return rotate(normed.float(), spec.rotary[batch.tensors.positions]).to(heads.dtype)
 
     def _attend(self, queries: Tensor, spec: Attention, kv: Tensor, batch: Batch) -> Tensor:
         """`queries` and the result are [T, heads, head_dim]."""
@@ -158,6 +155,14 @@ class Kernels:
                 if last == known:
                     state[span.slot] = current
         return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+    """Apply RoPE to `heads` [T, heads, head_dim], given each token's row of the table."""
+    cos, sin = rotary[:, :, None].unbind(1)  # [T, 1, half]
+    half = cos.shape[-1]
+    low, high, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 def _delta_chunk(

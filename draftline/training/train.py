@@ -1,0 +1,131 @@
+"""The whole of `draftline train-head`: read the examples, fit a head, save it and measure it on held-out rows."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from draftline.configs import DecodingConfig, EngineSettings, SpeculationConfig
+from draftline.decoding.types import Request
+from draftline.engine.native.engine import NativeEngine
+from draftline.engine.native.loading import load_decoder, prepare_parts
+from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
+from draftline.models.decoder import Decoder
+from draftline.models.head_files import HeadConfig, save_head
+from draftline.models.weights import Weights
+from draftline.training.features import Example, FeatureStore
+from draftline.training.trainer import Trainer
+
+REPORT_DRAFTS = 4
+_HELD_OUT_ROWS, _HELD_OUT_EVERY = 32, 10
+_READING_ENDS, _TRAINING_ENDS = 0.4, 0.92  # as shares of the time allowed
+
+Progress = Callable[[str, float, str], None]
+"""Called with the phase, the share of it that is done, and a note."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    epochs: int
+    seconds: float
+    examples: int
+    """How many will be offered, for the progress bar."""
+
+
+@dataclass(frozen=True)
+class Report:
+    examples: int
+    generated_tokens: int
+    epochs: float
+    held_out_rows: int
+    first_draft_accuracy: float
+    acceptance: float = 0.0
+    """Of `REPORT_DRAFTS` drafts a step, in the engine itself, on the held-out prompts."""
+    tokens_per_step: float = 0.0
+
+
+def train_head(
+    settings: EngineSettings,
+    decoding: DecodingConfig,
+    examples: Iterable[Example],
+    folder: Path,
+    limits: Limits,
+    progress: Progress,
+) -> Report:
+    started = time.monotonic()
+    checkpoint, decoder, weights = load_decoder(settings)
+    with tempfile.TemporaryFile(dir=folder) as file:  # beside the head, since /tmp may be held in memory
+        store = FeatureStore(decoder, file)
+        training, held_out, prompts = _read(store, examples, limits, started, progress)
+        trainer = Trainer(decoder, store)
+        seconds = max(started + _TRAINING_ENDS * limits.seconds - time.monotonic(), limits.seconds / 4)
+        epochs = trainer.fit(
+            training, limits.epochs, seconds, lambda done, loss: progress("Training", done, f"loss {loss:.2f}")
+        )
+        accuracy = trainer.first_draft_accuracy(held_out)
+    report = Report(len(training), store.output_counts.total(), round(epochs, 2), len(prompts), accuracy)
+    config = HeadConfig(
+        model=settings.model.name,
+        model_fingerprint=checkpoint.weights_fingerprint,
+        mtp_num_hidden_layers=1,
+        draft_vocab_size=len(trainer.draft_token_ids),
+    )
+    save_head(folder, config, trainer.tensors(), trainer.draft_token_ids)
+    progress("Measuring", 0, f"{len(prompts)} held-out prompts")
+    counts = _try_out(
+        settings, checkpoint, decoder, weights, folder, [Request(e.id, e.prompt, decoding) for e in prompts]
+    )
+    return replace(
+        report,
+        acceptance=counts["accepted_tokens"] / max(counts["drafted_tokens"], 1),
+        tokens_per_step=counts["generated_tokens"] / max(counts["verified_steps"], 1),
+    )
+
+
+def _read(
+    store: FeatureStore, examples: Iterable[Example], limits: Limits, started: float, progress: Progress
+) -> tuple[list[int], list[int], list[Example]]:
+    """Fill the store. Gives the training and the held-out examples' numbers, and one example of each held-out row."""
+    training: list[int] = []
+    held_out: list[int] = []
+    held_rows: dict[str, Example] = {}
+    rows, previous = 0, None
+    for example in examples:
+        if len(example.output) < 2:
+            continue
+        if example.id != previous:  # a row's samples all go one way
+            rows, previous = rows + 1, example.id
+            if rows % _HELD_OUT_EVERY == 2 and len(held_rows) < _HELD_OUT_ROWS:
+                held_rows[example.id] = example
+        (held_out if example.id in held_rows else training).append(len(store.lengths))
+        store.add(example)
+        elapsed = (time.monotonic() - started) / (_READING_ENDS * limits.seconds)
+        progress("Reading", max(len(store.lengths) / limits.examples, elapsed), f"{len(store.lengths)} examples")
+        if elapsed >= 1 and held_out:
+            break
+    if not held_out:
+        raise RefusedError("training needs at least two rows of two or more generated tokens; hundreds work best")
+    return training, held_out, list(held_rows.values())
+
+
+def _try_out(
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    decoder: Decoder,
+    weights: Weights,
+    folder: Path,
+    requests: list[Request],
+) -> dict[str, float]:
+    """The engine's counts after running `requests` with the head as it was saved."""
+    speculation = SpeculationConfig(method="mtp", max_draft_tokens=REPORT_DRAFTS, adaptive=False)
+    with_head = replace(checkpoint, model=checkpoint.model.model_copy(update={"mtp_head": str(folder)}))
+    engine = NativeEngine(
+        prepare_parts(settings.model_copy(update={"speculation": speculation}), with_head, decoder, weights)
+    )
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        engine.step()
+    return engine.stats()

@@ -1,0 +1,117 @@
+import random
+from array import array
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import draftline
+from draftline.decoding.drafters.economics import StepCost
+from draftline.decoding.drafters.lookup import SuffixIndex
+from draftline.engine.native.engine import NativeEngine
+from tests.engines import assert_scores_match, make_engine, make_parts, request, run
+from tests.tiny import EOS, LOUD, make_tokenizer
+
+VARIED = [
+    {"temperature": 0},
+    {"n": 3, "top_logprobs": 2, "prompt_logprobs": True},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "min_p": 0.01},
+    {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.05},
+    {"no_repeat_ngram_size": 6, "temperature": 0.3},
+    {"logit_bias": {EOS: 4.0}, "min_tokens": 9, "n": 2},
+    {"stop": ["abba", "aaab"], "stop_token_sequences": [[65, 65, 65, 64, 65]], "n": 3},
+    {"regex": "(a{1,3}b){8}"},
+    {"strategy": "beam", "num_beams": 3},
+]
+
+
+def copying(text, **decoding):
+    """A request whose model is forced to repeat the prompt, so that lookup's drafts are all right."""
+    tokens = make_tokenizer().encode(text, add_special_tokens=False)
+
+    def force(output, logits):
+        return logits + 1e4 * (torch.arange(len(logits)) == tokens[len(output) % len(tokens)])
+
+    return replace(request(tokens, **decoding), logits_processor=force)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=120), st.integers(1, 5))
+def test_the_index_finds_the_longest_repeated_suffix(tokens, stride):
+    index = SuffixIndex()
+    for end in range(1, len(tokens) + 1, stride):
+        seen = bytes(tokens[:end])
+        length, source = index.longest_match(array("i", tokens[:end]))
+        assert length == max(size for size in range(end) if seen[end - size :] in seen[:-1])
+        assert length == 0 or (source < end and seen[source - length : source] == seen[-length:])
+
+
+@pytest.mark.parametrize("pages", [5, 200])
+@pytest.mark.parametrize(
+    ("architecture", "method", "adaptive"),
+    [("llama", "lookup", False), ("qwen3_5", "lookup", False), ("qwen3_5", "mtp", False), ("qwen3_5", "auto", True)],
+)
+def test_speculation_changes_no_token_and_no_score(tiny, architecture, method, adaptive, pages):
+    folder, rng = tiny(architecture, loud=True), random.Random(0)
+    prefix = rng.choices([*LOUD, 1, 2], k=45)
+    requests = [request(prefix + rng.choices(LOUD, k=i), str(i), max_tokens=60, **own) for i, own in enumerate(VARIED)]
+    plain = run(make_engine(folder, max_length=96), *requests)
+    parts = make_parts(folder, method=method, adaptive=adaptive, pages=pages, slots=pages, prefill=20, max_length=96)
+    engine = NativeEngine(replace(parts, cost=StepCost(lambda tokens: 10 + tokens / 10, 64)))
+    for expected, result in zip(plain, run(engine, *requests), strict=True):
+        assert result.candidates == expected.candidates
+        assert_scores_match(folder, result.candidates[0])
+    stats = engine.stats()
+    assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+    assert stats["cached_prompt_tokens"] > 0 or pages == 5
+    assert (stats["preemptions"] > 0) == (pages == 5)
+    assert len(plain[0].candidates[0].token_ids) == 96 - 45  # it ran into the context limit
+
+
+@pytest.mark.parametrize("max_tokens", [5, 20])
+def test_a_stop_inside_accepted_drafts_ends_the_row_there(tiny, max_tokens):
+    engine = make_engine(tiny())
+    [result] = run(engine, copying("abcdefghij", prompt_lookup_num_tokens=6, stop="d", max_tokens=max_tokens))
+    [candidate] = result.candidates
+    assert (candidate.text, candidate.finish_reason) == ("abc", "stop")
+    assert len(candidate.token_ids) == len(candidate.token_logprobs) == engine.stats()["generated_tokens"] == 4
+    assert (result.drafted_tokens, result.accepted_tokens) == (min(6, max_tokens - 2), 3)
+    assert engine.stats()["steps"] == 2
+
+
+def test_drafts_stop_at_max_tokens_and_at_eos(tiny):
+    requests = copying("abcdef", max_tokens=2), copying("abc</s>def")
+    short, ended = run(make_engine(tiny(), method="lookup", max_draft_tokens=3, adaptive=False), *requests)
+    assert [(c.text, c.finish_reason) for c in short.candidates] == [("ab", "length")]
+    assert [(c.text, c.finish_reason, c.token_ids[3:]) for c in ended.candidates] == [("abc", "stop", [EOS])]
+    assert ended.accepted_tokens == 2
+
+
+@pytest.mark.parametrize(("seconds", "speculates"), [(lambda tokens: 20 + tokens / 10, True), (float, False)])
+def test_drafts_are_made_only_when_steps_have_room(tiny, seconds, speculates, monkeypatch):
+    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+    engine = NativeEngine(replace(make_parts(tiny(), method="lookup"), cost=StepCost(seconds, 64)))
+    [result] = run(engine, copying("the quick brown fox", max_tokens=100))
+    assert result.accepted_tokens > 80 if speculates else result.drafted_tokens == 0
+
+
+def test_drafting_fades_when_it_keeps_failing(tiny, monkeypatch):
+    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+    engine = NativeEngine(replace(make_parts(tiny("qwen3_5"), method="auto"), cost=StepCost(lambda n: 4 + n, 64)))
+    drafted = [
+        run(engine, request([1], seed=seed, temperature=5, ignore_eos=True))[0].drafted_tokens for seed in (0, 1)
+    ]
+    assert drafted[1] <= 3
+
+
+def test_step_cost_recovers_from_a_disturbed_measurement():
+    cost = StepCost(lambda tokens: 500.0, 16)
+    cost.observe(4, 20)
+    assert cost([1, 4, 8, 32]).tolist() == [20, 20, 40, 160]
+
+
+def test_mtp_without_a_head_is_refused(tiny):
+    with pytest.raises(draftline.RefusedError, match="train-head"):
+        draftline.LLM(tiny(), speculation={"method": "mtp"})
