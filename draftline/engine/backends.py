@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from draftline.configs import DecodingConfig, EngineSettings
+from draftline.decoding.grammar import grammar_of
 from draftline.engine.protocol import Engine
 from draftline.engine.vllm.checks import check_vllm, vllm_gaps, vllm_installed
 from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
 
 Backend = Literal["native", "vllm"]
 
@@ -36,7 +38,7 @@ def choose_backend(settings: EngineSettings, decodings: Iterable[DecodingConfig]
     if backend == "auto":
         backend, reason = _choose_for_auto(settings, wanted, on_gpu)
     else:
-        (_require_vllm if backend == "vllm" else _require_native)(settings, wanted)
+        (_require_vllm if backend == "vllm" else check_native)(settings, wanted)
         reason = "set by engine.backend"
     if backend == "vllm":
         reason += "; the reproducibility promise does not hold on vLLM"
@@ -90,7 +92,13 @@ def _require_native(settings: EngineSettings, decodings: list[DecodingConfig]) -
 
 
 def _require_vllm(settings: EngineSettings, decodings: list[DecodingConfig]) -> None:
+    from draftline.engine.native.checks import check_token_ids
+
     if gaps := vllm_gaps(settings, decodings):
         raise RefusedError(f"vLLM does not support {'; '.join(gaps)}; remove that, or set engine.backend: native")
     if not vllm_installed():
         raise RefusedError("engine.backend is vllm, but vLLM is not installed; run: pip install 'draftline[vllm]'")
+    checkpoint = Checkpoint.open(settings.model)
+    for decoding in decodings:
+        check_token_ids(decoding, checkpoint)
+        grammar_of(decoding)

@@ -1,7 +1,7 @@
 """What the vLLM backend cannot do, found without importing vLLM or loading weights."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from importlib.util import find_spec
 
 from draftline.configs import DecodingConfig, EngineSettings, ModelConfig
@@ -61,7 +61,6 @@ def _decoding_gaps(settings: EngineSettings, decoding: DecodingConfig) -> Iterat
         yield "prompt_lookup_num_tokens for single rows (set it under speculation)"
 
 
-@lru_cache(maxsize=8)
 def _ships_mtp_head(model: ModelConfig) -> bool:
     config = Checkpoint.open(model).text_config
     return any(value for key, value in config.items() if "mtp" in key or "nextn" in key)

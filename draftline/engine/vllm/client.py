@@ -15,6 +15,7 @@ from vllm.config import StructuredOutputsConfig
 from vllm.exceptions import VLLMClientError
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from draftline.engine.vllm.rows import Output, Scored
@@ -89,8 +90,8 @@ def _start(arguments: dict[str, Any], recorder: Any) -> Any:
     arguments = copy.deepcopy(arguments)  # vLLM writes into nested settings
     try:
         arguments["structured_outputs_config"] = StructuredOutputsConfig(**arguments["structured_outputs_config"])
-        with _main_module_hidden():
-            return LLMEngine.from_engine_args(EngineArgs(**arguments), stat_loggers=[recorder])
+        with _main_module_hidden():  # LLM_CLASS selects vLLM's batch sizes for throughput
+            return LLMEngine.from_engine_args(EngineArgs(**arguments), UsageContext.LLM_CLASS, stat_loggers=[recorder])
     except (VLLMClientError, ValueError, TypeError) as error:
         raise RefusedError(f"vLLM refused the model or its settings: {_cause(error)}") from None
     except Exception as error:

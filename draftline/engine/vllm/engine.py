@@ -7,11 +7,12 @@ from collections import Counter, defaultdict
 import torch
 
 from draftline.configs import EngineSettings
+from draftline.decoding.grammar import Grammars
 from draftline.decoding.types import Delta, Request, Result, Update
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
 from draftline.engine.vllm.checks import vllm_gaps
 from draftline.engine.vllm.rows import Output, Row, SampledTrack, Track
-from draftline.errors import RowError
+from draftline.errors import RefusedError, RowError
 from draftline.models.checkpoint import Checkpoint
 
 
@@ -26,6 +27,7 @@ class VllmEngine:
         from draftline.engine.vllm.client import Client  # vLLM reads some of the environment as it is imported
 
         self._client = Client(arguments, on_gpu=on_gpu)
+        self._grammars = Grammars(self._checkpoint)
         self._keys = map(str, itertools.count())
         self._rows: dict[Request, Row] = {}
         self._in_flight: dict[str, Track] = {}
@@ -33,7 +35,11 @@ class VllmEngine:
 
     def add(self, request: Request) -> None:
         self._check(request)
-        row = self._rows[request] = Row(request, self._checkpoint, self._client.max_length)
+        try:
+            matcher = self._grammars.start(request.decoding)
+        except RefusedError as error:
+            raise RowError("invalid_row", str(error)) from None
+        row = self._rows[request] = Row(request, self._checkpoint, self._client.max_length, matcher)
         try:
             for track in row.tracks:
                 self._submit(row, track)
@@ -65,7 +71,7 @@ class VllmEngine:
                 deltas[request].append(track.delta())
             if not self._rows[request].in_flight:
                 results[request] = self._rows.pop(request).result()
-        return [Update(request, deltas[request], results.get(request)) for request in [*{**deltas, **results}]]
+        return [Update(request, deltas[request], results.get(request)) for request in {**deltas, **results}]
 
     @property
     def busy(self) -> bool:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from draftline.decoding.grammar import Matcher
 from draftline.decoding.stops import Stops, TextStream
 from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result, length_normalised
 from draftline.engine.vllm.sampling import Submission, sampling_logprobs, to_sample, to_score
+from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
 
 
@@ -62,10 +64,10 @@ class ScoredTrack(Track):
 
 
 class SampledTrack(Track):
-    def __init__(self, request: Request, index: int, stops: Stops, max_tokens: int) -> None:
+    def __init__(self, request: Request, index: int, stops: Stops, max_tokens: int, matcher: Matcher | None) -> None:
         super().__init__(request, index)
         self.submission = to_sample(request, index, max_tokens=max_tokens, eos_token_ids=stops.eos)
-        self._stops = stops
+        self._stops, self._matcher = stops, matcher
         self._token_ids: list[int] = []
         self._text_stream = TextStream(stops)
         self._decoded = self._streamed = 0
@@ -99,13 +101,17 @@ class SampledTrack(Track):
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason, self.text, self.submission = reason, self._stops.text(self._token_ids), None
-        if self.request.decoding.constrained:
-            # vLLM applies a grammar's mask before it reports logprobs, so they are not yet the model's own.
-            self._score(self._token_ids)
+        if self._matcher is None:
+            return
+        # When a grammar fails part-way, vLLM forces EOS and reports an ordinary stop.
+        if self._matcher.count_allowed(self._token_ids) < len(self._token_ids):
+            raise RowError("grammar_error", "the grammar failed before the output was complete; simplify it")
+        # vLLM applies a grammar's mask before it reports logprobs, so they are not yet the model's own.
+        self._score(self._token_ids)
 
 
 class Row:
-    def __init__(self, request: Request, checkpoint: Checkpoint, max_length: int) -> None:
+    def __init__(self, request: Request, checkpoint: Checkpoint, max_length: int, matcher: Matcher | None) -> None:
         self.request = request
         self.started = False
         self.drafted_tokens = self.accepted_tokens = self.verified_steps = 0
@@ -116,7 +122,9 @@ class Row:
             self.tracks = [ScoredTrack(request, *entry, stops) for entry in enumerate(continuations)]
         else:
             max_tokens = min(stops.max_tokens, max_length - len(request.prompt_token_ids))
-            self.tracks = [SampledTrack(request, index, stops, max_tokens) for index in range(request.decoding.n)]
+            self.tracks = [
+                SampledTrack(request, index, stops, max_tokens, matcher) for index in range(request.decoding.n)
+            ]
         self.in_flight: set[str] = set()
 
     def result(self) -> Result:

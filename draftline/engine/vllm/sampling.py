@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftline.configs import DecodingConfig
+from draftline.decoding.grammar import grammar_of
 from draftline.decoding.types import Request
 
 _RESHAPING = (
@@ -63,8 +64,9 @@ def _sample_seed(seed: int, row_id: str, index: int) -> int:
 
 
 def _constraint(decoding: DecodingConfig) -> dict[str, Any] | None:
-    if decoding.json_schema is not None:
-        return {"json": decoding.json_schema | {"x-guidance": {"whitespace_pattern": " ?"}}}
-    if decoding.regex is not None:
-        return {"regex": decoding.regex}
-    return {"choice": decoding.choices} if decoding.choices else None
+    """The native engine's own grammar, whitespace bounds included, in the two forms that vLLM hands to llguidance."""
+    grammar = grammar_of(decoding)
+    if grammar is None or not grammar.startswith("{"):
+        return {"grammar": grammar} if grammar else None
+    (inner,) = json.loads(grammar)["grammars"]
+    return {"grammar": inner["lark_grammar"]} if inner.get("lark_grammar") else {"json": inner["json_schema"]}

@@ -1,0 +1,1 @@
+"""What the benchmark commands share: workloads, contenders in worker processes, floors and reports."""

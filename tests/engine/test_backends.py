@@ -1,0 +1,140 @@
+"""The choice of a backend, which needs no engine: whether vLLM is installed is the one thing pretended."""
+
+import json
+import shutil
+
+import pytest
+
+from draftline.configs import DecodingConfig, EngineSettings
+from draftline.engine import backends
+from draftline.engine.vllm.arguments import engine_arguments
+from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
+
+NATIVE_ONLY = [
+    ({"strategy": "beam"}, "beam"),
+    ({"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
+    ({"temperature": 2.5}, "temperature"),
+    ({"temperature": 0.001}, "temperature"),
+    ({"frequency_penalty": 3}, "frequency_penalty"),
+    ({"min_p": 0.1, "top_p": 0.9}, "min_p"),
+    ({"prompt_lookup_num_tokens": 4}, "prompt_lookup_num_tokens"),
+]
+
+
+@pytest.fixture
+def choose(tiny, monkeypatch):
+    def choice(decoding=None, *, installed=True, on_gpu=True, model=None, speculation=None, gpus=1, **engine):
+        monkeypatch.setattr(backends, "vllm_installed", lambda: installed)
+        values = {
+            "model": {"name": tiny(), **(model or {})},
+            "engine": engine,
+            "speculation": speculation,
+            "gpus": gpus,
+        }
+        return backends.choose_backend(EngineSettings.parse(values), [DecodingConfig.parse(decoding)], on_gpu=on_gpu)
+
+    return choice
+
+
+def test_auto_takes_vllm_only_when_installed_and_on_a_gpu(choose):
+    chosen = choose()
+    assert (chosen.backend, chosen.dtype) == ("vllm", "bfloat16")
+    assert "reproducibility promise does not hold" in chosen.reason
+    assert choose(installed=False) == backends.Choice("native", "bfloat16", "vLLM is not installed")
+    assert choose(on_gpu=False) == backends.Choice("native", "float32", "there is no GPU")
+
+
+@pytest.mark.parametrize(("decoding", "named"), NATIVE_ONLY)
+def test_what_vllm_lacks_sends_auto_to_native_and_is_refused_on_vllm(choose, decoding, named):
+    chosen = choose(decoding)
+    assert chosen.backend == "native"
+    assert named in chosen.reason
+    with pytest.raises(RefusedError, match=f"{named}.*engine.backend: native"):
+        choose(decoding, backend="vllm")
+
+
+def test_speculation_on_vllm(choose, tiny):
+    assert choose({"logit_bias": {1: 2}}).backend == "vllm"
+    assert choose({"logit_bias": {1: 2}}, speculation={"method": "lookup"}).backend == "native"
+    assert choose(model={"name": tiny("qwen3_5")}, speculation={"method": "mtp"}).backend == "vllm"
+    with pytest.raises(RefusedError, match="no MTP head"):
+        choose(backend="vllm", speculation={"method": "mtp"})
+    with pytest.raises(RefusedError, match="mtp_head"):
+        choose(backend="vllm", model={"mtp_head": "head"})
+    with pytest.raises(RefusedError, match="not both"):
+        choose(speculation={"method": "off"}, vllm_args={"speculative_config": {"method": "ngram"}})
+
+
+def test_auto_takes_vllm_for_a_model_that_only_it_supports(choose, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "other")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "olmo", "architectures": ["OlmoForCausalLM"]})
+    )
+    assert choose(model={"name": folder}, on_gpu=False).backend == "vllm"
+    with pytest.raises(RefusedError, match=r"(?i)olmo"):
+        choose(model={"name": folder}, installed=False)
+
+
+def test_settings_that_neither_backend_covers_name_both_causes(choose):
+    with pytest.raises(RefusedError, match=r"one GPU.*beam"):
+        choose({"strategy": "beam"}, gpus=2)
+
+
+def test_a_bad_schema_is_refused_whatever_the_backend(choose):
+    for backend in ("auto", "native", "vllm"):
+        for on_gpu in (False, True):
+            with pytest.raises(RefusedError, match="json_schema"):
+                choose({"json_schema": {"type": "nonsense"}}, backend=backend, on_gpu=on_gpu)
+
+
+def test_a_missing_vllm_names_the_extra(choose):
+    with pytest.raises(RefusedError, match=r"draftline\[vllm\]"):
+        choose(backend="vllm", installed=False)
+
+
+@pytest.mark.parametrize(
+    "vllm_args",
+    [
+        {"trust_remote_code": True},
+        {"load_format": "pt"},
+        {"load_format": "auto"},
+        {"worker_cls": "some.Worker"},
+        {"logits_processors": ["some:Processor"]},
+        {"distributed_executor_backend": "some.Executor"},
+        {"compilation_config": {"backend": "some.compiler"}},
+        {"compilation_config": '{"backend": "some.compiler"}'},
+        {"hf_overrides": {"auto_map": {"AutoModel": "some.Model"}}},
+        {"speculative_config": {"model": "some.Proposer"}},
+        {"speculative_config": {"model": "org/draft", "draft_load_config": {"load_format": "pt"}}},
+        {"logging_config": {"pylogging_config_file": "some.json"}},
+        {"logprobs_mode": "processed_logprobs"},
+        {"model": "other"},
+        {"hf_token": "some-secret"},
+    ],
+)
+def test_vllm_args_name_no_code_pickle_or_secret(choose, vllm_args):
+    with pytest.raises(RefusedError, match="vllm_args") as refusal:
+        choose(vllm_args=vllm_args)
+    assert "some" not in str(refusal.value)
+
+
+def test_settings_become_vllm_arguments(tiny):
+    engine = {"kv_cache_gib": 2, "max_sequences": 9, "vllm_args": {"quantization": "fp8", "max_logprobs": 5}}
+    speculation = {"method": "mtp", "max_draft_tokens": 3}
+    model = {"name": tiny("qwen3_5"), "dtype": "float16", "max_length": 99}
+    settings = EngineSettings.parse({"model": model, "engine": engine, "speculation": speculation, "gpus": 4})
+    expected = {
+        "dtype": "float16",
+        "max_model_len": 99,
+        "max_num_seqs": 9,
+        "kv_cache_memory_bytes": 2 * 2**30,
+        "tensor_parallel_size": 4,
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": 3},
+        "load_format": "safetensors",
+        "quantization": "fp8",
+        "max_logprobs": 5,
+    }
+    arguments = engine_arguments(settings, Checkpoint.open(settings.model), on_gpu=True)
+    assert {key: arguments[key] for key in expected} == expected
