@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 KEY = "sk-test-0123456789"
 MODEL = "tiny"
 PATIENCE_S = 240
+QUICK_TO_LOAD = {"speculation": {"method": "off"}, "engine": {"kv_cache_gib": 0.05}}
 
 
 def free_port():

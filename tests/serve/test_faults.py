@@ -12,7 +12,7 @@ from ray import serve
 from draftline.actors.serve.deployment import plan_app
 from draftline.configs import JobConfig
 from tests.serve.faulty import FaultyEngine
-from tests.serve.support import MODEL, PATIENCE_S, Endpoint, free_port, wait_for
+from tests.serve.support import MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, free_port, wait_for
 
 QUEUE_LIMIT = 8
 LONG = {"ignore_eos": True}
@@ -26,7 +26,7 @@ def switches(tmp_path_factory):
 @pytest.fixture(scope="module")
 def endpoint(ray_cluster, tiny, switches):
     limits = {"model_name": MODEL, "queue_limit": QUEUE_LIMIT, "drain_timeout_s": 0.5}
-    config = JobConfig.parse({"model": tiny(), "serve": limits, "cluster": {"cpus_per_actor": 1}})
+    config = JobConfig.parse({"model": tiny(), "serve": limits, "cluster": {"cpus_per_actor": 1}, **QUICK_TO_LOAD})
     port = free_port()
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     try:

@@ -12,12 +12,12 @@ from draftline.actors.serve.deployment import plan_app
 from draftline.configs import JobConfig, ServeConfig
 from draftline.errors import DraftlineError, RefusedError
 from tests.serve.faulty import FaultyEngine
-from tests.serve.support import MODEL, PATIENCE_S, Endpoint, free_port, serve_command
+from tests.serve.support import MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, free_port, serve_command
 
 
 def test_sigterm_lets_a_stream_finish(ray_cluster, tiny, tmp_path):
     log = tmp_path / "log"
-    settings = [f"cluster.address={ray_cluster}", f"serve.drain_timeout_s={PATIENCE_S}"]
+    settings = [f"cluster.address={ray_cluster}", f"serve.drain_timeout_s={PATIENCE_S}", "speculation.method=off"]
     with serve_command(tiny(), log, *settings) as (process, endpoint):
         assert endpoint.raw("/v1/models", key=None)[0] == 401  # though the cluster's environment has no key
         stream = endpoint.complete(max_tokens=1500, stream=True, extra={"ignore_eos": True})
@@ -62,7 +62,7 @@ def test_the_builder_scales_and_one_scrape_covers_all_replicas(ray_cluster, tiny
     endpoint = Endpoint(free_port())
     serve.start(http_options={"host": "127.0.0.1", "port": endpoint.port})
     try:
-        serve.run(build_app({"model": {"name": tiny()}, "serve": limits}))
+        serve.run(build_app({"model": {"name": tiny()}, "serve": limits, **QUICK_TO_LOAD}))
         assert (
             len({endpoint.complete(max_tokens=5, seed=2, extra={"ignore_eos": True}).choices[0].text for _ in range(8)})
             == 1

@@ -83,7 +83,9 @@ def build_app(settings: dict[str, Any]) -> serve.Application:
     return plan_app(JobConfig.parse(settings))[0]
 
 
-def plan_app(config: JobConfig, create: EngineFactory = create_engine) -> tuple[serve.Application, Choice]:
+def plan_app(
+    config: JobConfig, create: EngineFactory = create_engine, *, start_attempts: int = 3
+) -> tuple[serve.Application, Choice]:
     """Fit the application to the connected cluster, or refuse its settings. Loads no weights."""
     limits = config.serve
     check_width(config.decoding, limits)
@@ -100,6 +102,7 @@ def plan_app(config: JobConfig, create: EngineFactory = create_engine) -> tuple[
         max_ongoing_requests=limits.queue_limit + _HEADROOM_REQUESTS,
         max_queued_requests=_HEADROOM_REQUESTS,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_AFTER_S),
+        max_constructor_retry_count=start_attempts,
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=limits.drain_timeout_s + 5,

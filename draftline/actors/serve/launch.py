@@ -38,7 +38,7 @@ def run_server(config: JobConfig, *, host: str = "127.0.0.1", port: int = 8000) 
     with _signals_interrupt():
         Checkpoint.open(config.model)
         with ray_session(config.cluster.address):
-            application, choice = plan_app(config)
+            application, choice = plan_app(config, start_attempts=1)
             _say(f"Loading {config.model.name} on the {choice.backend} backend ({choice.reason}), in {choice.dtype}")
             with _serve_instance(address, port):
                 target = serve.RunTarget(application, name=_APPLICATION, logging_config=_LOGGING)
@@ -83,20 +83,17 @@ def _serve_instance(address: str, port: int) -> Iterator[None]:
             raise DraftlineError(f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}") from None
         yield
     finally:
-        for number in _STOP_SIGNALS:  # being cut short now would leave processes behind
-            signal.signal(number, signal.SIG_IGN)
         serve.shutdown()
 
 
 def _wait_until_running() -> None:
     while (status := serve.status().applications[_APPLICATION]).status != ApplicationStatus.RUNNING:
-        # Ray would load the model twice more before giving up, and then not say why.
-        reports = [status.message, *(deployment.message for deployment in status.deployments.values())]
-        for report in reports:
+        if status.status == ApplicationStatus.DEPLOY_FAILED:
+            # `serve.run` would raise without the cause, which is in the deployment's report.
+            report = "\n".join([status.message, *(deployment.message for deployment in status.deployments.values())])
             if ours := re.search(r".*^draftline\.errors\.(\w+): (.*)", report, re.DOTALL | re.MULTILINE):
                 raise (RefusedError if ours[1] == "RefusedError" else DraftlineError)(ours[2].strip())
-        if status.status == ApplicationStatus.DEPLOY_FAILED:
-            raise DraftlineError(f"the endpoint did not start: {reports[-1].strip()}")
+            raise DraftlineError(f"the endpoint did not start: {report.strip()}")
         time.sleep(0.2)
 
 

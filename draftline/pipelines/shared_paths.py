@@ -1,0 +1,93 @@
+"""Whether a cluster's nodes see a job's local paths. `draftline submit` runs this module on the cluster."""
+
+import contextlib
+import glob
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from draftline.actors.cluster import ray_session
+from draftline.configs import JobConfig
+from draftline.errors import RefusedError
+from draftline.pipelines.storage import Location
+
+_REMEDY = "use s3:// for data and a hub id for the model, or a folder mounted at the same path on every node"
+
+
+def with_absolute_paths(config: JobConfig) -> JobConfig:
+    """`config` with its local paths made independent of this process's working directory and home."""
+
+    def absolute(path: str | None) -> str | None:
+        return path and str(Location.parse(path))
+
+    name = config.model.name
+    is_folder = name.startswith(("/", ".", "~")) or os.path.isdir(name)
+    changes = {
+        "model": {"name": absolute(name) if is_folder else name, "mtp_head": absolute(config.model.mtp_head)},
+        "input": {"paths": [absolute(path) for path in config.input.paths]},
+        "output": {"path": absolute(config.output.path)},
+    }
+    return config.model_copy(update={key: getattr(config, key).model_copy(update=new) for key, new in changes.items()})
+
+
+def local_paths(config: JobConfig) -> list[tuple[str, str]]:
+    """(setting, path) for each absolute local path."""
+    named = [("model.name", config.model.name), ("model.mtp_head", config.model.mtp_head)]
+    named += [*(("input.paths", path) for path in config.input.paths), ("output.path", config.output.path)]
+    return [(setting, path) for setting, path in named if path and os.path.isabs(path)]
+
+
+def check_shared(config: JobConfig) -> None:
+    """Refuse a path that the driver, or any node that can hold an actor, does not see."""
+    paths = local_paths(config)
+    with contextlib.ExitStack() as stack:
+        # The output need not exist yet, and a folder of that name on each node would prove nothing.
+        probes = [stack.enter_context(_marker(path)) if setting == "output.path" else path for setting, path in paths]
+        for node, seen in _look_everywhere(probes):
+            for (setting, path), visible in zip(paths, seen, strict=True):
+                if not visible:
+                    raise RefusedError(f"{setting}: the cluster's {node} cannot see the local path {path}; {_REMEDY}")
+
+
+@contextlib.contextmanager
+def _marker(output: str) -> Iterator[str]:
+    folder = next(path for path in (Path(output), *Path(output).parents) if path.is_dir())
+    with contextlib.ExitStack() as stack:
+        try:
+            marker = stack.enter_context(tempfile.NamedTemporaryFile(prefix=".draftline-", dir=folder))
+        except OSError as error:
+            raise RefusedError(
+                f"output.path: the cluster cannot write {output} ({error.strerror}); {_REMEDY}"
+            ) from None
+        yield marker.name
+
+
+def _look_everywhere(paths: list[str]) -> Iterator[tuple[str, list[bool]]]:
+    def look() -> list[bool]:
+        return [os.path.exists(path) or any(glob.iglob(path, recursive=True)) for path in paths]
+
+    yield "head node", look()
+    task = ray.remote(num_cpus=0)(look)
+    looks = [
+        (node, task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote())
+        for node in ray.nodes()
+        if node["Alive"] and node["Resources"].get("CPU")
+    ]
+    for node, answer in looks:
+        with contextlib.suppress(RayError):  # a node that has just left holds no actor
+            yield f"node {node['NodeManagerAddress']}", ray.get(answer)
+
+
+if __name__ == "__main__":
+    try:
+        with ray_session():
+            check_shared(JobConfig.from_yaml(sys.argv[1]))
+    except RefusedError as refusal:
+        print(refusal)
+        sys.exit(2)

@@ -1,0 +1,168 @@
+"""`draftline submit` against a real two-node cluster on loopback, with token auth."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+import draftline
+from draftline.configs import JobConfig
+from draftline.errors import RefusedError
+from draftline.pipelines.submit import submit_job
+
+TOKEN = "0123456789abcdef" * 4
+SECRET = "aws-secret-that-must-stay-here"
+PATIENCE_S = 400
+CLUSTER = """
+import sys
+from ray._private.utils import write_ray_address
+from ray.cluster_utils import Cluster
+
+folder, port = sys.argv[1:]
+shared = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "dashboard_agent_listen_port": 0}
+cluster = Cluster(True, head_node_args={"temp_dir": folder, "dashboard_port": int(port), **shared})
+write_ray_address(cluster.address, folder)  # or a job could join another Ray on this machine
+worker = cluster.add_node(**shared)
+print("raylet", worker.all_processes["raylet"][0].process.pid, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The Jobs API's URL, and the second node's raylet."""
+    home, port = tempfile.mkdtemp(prefix="ray"), free_port()  # short, since Ray's socket paths go below it
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # without it Ray asks cloud metadata addresses
+    switches = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_TOKEN": TOKEN}
+    environment = {**os.environ, **switches, "HOME": home}
+    command = [sys.executable, "-c", CLUSTER, home, str(port)]
+    with psutil.Popen(command, env=environment, cwd=home, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        raylet = psutil.Process(next(int(line.split()[1]) for line in process.stdout if line.startswith(b"raylet")))
+        yield f"http://127.0.0.1:{port}", raylet
+        started = process.children(recursive=True)
+        process.communicate()
+    for orphan in psutil.wait_procs(started, timeout=5)[1]:
+        orphan.kill()
+    shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture
+def job(tmp_path, tiny):
+    """A folder with a settings file whose paths are relative."""
+    rows = [{"id": f"row-{number}", "prompt": f"Prompt {number}"} for number in range(240)]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {
+        "model": {"name": tiny()},
+        "input": {"paths": ["in.jsonl"], "chat": False},
+        "output": {"path": "out", "rows_per_part": 4},
+        "decoding": {"max_tokens": 48, "seed": 5, "ignore_eos": True},
+        "engine": {"max_sequences": 2, "kv_cache_gib": 0.05},
+        "speculation": {"method": "off"},
+        "cluster": {"actors": 2, "cpus_per_actor": 1},
+    }
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings))
+    return tmp_path
+
+
+def submit(folder, url, *arguments, token=TOKEN):
+    # RAY_ADDRESS names a closed port: --address must win over it.
+    own = {"RAY_AUTH_TOKEN": token, "AWS_SECRET_ACCESS_KEY": SECRET, "RAY_ADDRESS": f"http://127.0.0.1:{free_port()}"}
+    command = [sys.executable, "-m", "draftline.cli", "submit", "job.yaml", "--address", url, *arguments]
+    with (folder / "log").open("w") as log:
+        return subprocess.Popen(command, cwd=folder, env=os.environ | own, stdout=log, stderr=subprocess.STDOUT)
+
+
+def outcome(folder, process):
+    status = process.wait(PATIENCE_S)
+    return status, (folder / "log").read_text()
+
+
+def listing(url):
+    request = urllib.request.Request(f"{url}/api/jobs/", headers={"Authorization": f"Bearer {TOKEN}"})
+    with urllib.request.urlopen(request, timeout=PATIENCE_S) as response:
+        return response.read().decode()
+
+
+def test_a_wrong_token_is_refused(cluster, job):
+    status, log = outcome(job, submit(job, cluster[0], token="f" * 64))
+    assert (status, len(log.splitlines())) == (2, 1)
+    assert "RAY_AUTH_TOKEN" in log
+    assert "f" * 64 not in log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_path_that_only_the_submitter_sees_is_refused(cluster, job):
+    mine = "/proc/self/cwd/in.jsonl"
+    status, log = outcome(job, submit(job, cluster[0], "--set", f"input.paths={mine}", "--no-wait"))
+    assert status == 2
+    assert f"cannot see the local path {mine}; use s3://" in log.splitlines()[-1]
+    assert sorted(path.name for path in job.iterdir()) == ["in.jsonl", "job.yaml", "log"]
+
+
+def test_the_jobs_own_refusal_and_status_come_back(cluster, job):
+    status, log = outcome(job, submit(job, cluster[0], "--set", "input.prompt_column=absent"))
+    assert (status, log.count("error:")) == (2, 1)
+    assert "absent" in log.splitlines()[-1]
+
+
+def test_a_job_survives_the_loss_of_a_node(cluster, job, tiny):
+    url, raylet = cluster
+    process = submit(job, url)
+
+    def engines():
+        return [child for child in raylet.children(recursive=True) if "MapWorker" in " ".join(child.cmdline())]
+
+    deadline = time.monotonic() + PATIENCE_S
+    while not any(job.glob("out/part-*.parquet")):
+        assert process.poll() is None and time.monotonic() < deadline, (job / "log").read_text()
+        time.sleep(0.02)
+    assert len(engines()) == 1
+    for member in [raylet, *raylet.children(recursive=True)]:
+        member.kill()
+    assert len(list(job.glob("out/part-*.parquet"))) < 60
+
+    status, log = outcome(job, process)
+    assert status == 0, log
+    rows = pq.read_table(job / "out").to_pylist()
+    ids = [f"row-{number}" for number in range(240)]
+    assert sorted(row["id"] for row in rows) == sorted(ids)
+    with draftline.LLM(tiny(), speculation={"method": "off"}) as llm:
+        prompts = [f"Prompt {number}" for number in range(240)]
+        results = llm.generate(prompts, ids, max_tokens=48, seed=5, ignore_eos=True)
+    expected = {result.id: result.candidates[0].token_ids for result in results}
+    assert sum(row["token_ids"] == expected[row["id"]] for row in rows) >= 239  # rounding may flip a near-tie
+    for shown in (log, listing(url)):
+        assert TOKEN not in shown and SECRET not in shown
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [("ray://127.0.0.1:{}", "URL of Ray's dashboard"), ("me:hunter2@127.0.0.1:{}", "cannot submit")],
+)
+def test_a_wrong_address_is_refused(job, monkeypatch, address, message):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
+    with pytest.raises(RefusedError, match=message) as caught:
+        submit_job(JobConfig.from_yaml(job / "job.yaml"), address=address.format(free_port()))
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_job_without_input_is_refused_before_connecting():
+    with pytest.raises(RefusedError, match=r"input\.paths"):
+        submit_job(JobConfig.parse({"model": "m"}), address=f"127.0.0.1:{free_port()}")
