@@ -38,7 +38,7 @@ def choose_backend(settings: EngineSettings, decodings: Iterable[DecodingConfig]
     if backend == "auto":
         backend, reason = _choose_for_auto(settings, wanted, on_gpu)
     else:
-        (_require_vllm if backend == "vllm" else check_native)(settings, wanted)
+        (_require_vllm if backend == "vllm" else _require_native)(settings, wanted)
         reason = "set by engine.backend"
     if backend == "vllm":
         reason += "; the reproducibility promise does not hold on vLLM"

@@ -110,7 +110,7 @@ def _cause(error: Exception) -> str:
 def _main_module_hidden() -> Iterator[None]:
     """A spawned process would otherwise run the user's script again, unless it had a `__main__` guard."""
     main = vars(sys.modules["__main__"])
-    hidden = {name: main.pop(name) for name in ("__file__", "__spec__") if name in main}
+    hidden: dict[str, Any] = {name: main.pop(name) for name in ("__file__", "__spec__") if name in main}
     main["__spec__"] = None
     try:
         yield
