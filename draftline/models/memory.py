@@ -34,7 +34,7 @@ class Memory:
         self.kv = self._paged["kv"].unbind()
         self.head_kv = self._paged["head_kv"].unbind()
         self.head_inputs = self._paged["head_inputs"]
-        """[head layers, pages, hidden]: what each head layer takes for the token after a page's newest one."""
+        """[head layers, pages, page_size, hidden]: at each position, what a head layer takes for the next token."""
         self.recurrent = list(zip(*(tensor.unbind() for tensor in self._slotted.values()), strict=True))
         """For each delta-net layer: its convolution history and its state."""
 
@@ -63,7 +63,7 @@ def _page_layout(architecture: Architecture, kernels: Kernels, head_layers: int)
     return {
         "kv": ((architecture.recurrent.count(False), *page), kernels.dtype),
         "head_kv": ((head_layers, *page), kernels.dtype),
-        "head_inputs": ((head_layers, architecture.hidden_size), kernels.dtype),
+        "head_inputs": ((head_layers, kernels.page_size, architecture.hidden_size), kernels.dtype),
     }
 
 

@@ -39,22 +39,10 @@ class MtpHead:
 
     def absorb(self, batch: Batch, hidden: Tensor, memory: Memory) -> None:
         """Write the entries of verified tokens from the backbone's `hidden` [T, hidden], over any left by drafting."""
-        size, device = self._kernels.page_size, self._kernels.device
-        firsts = batch.offsets[:-1]
-        newest = batch.positions % size == size - 1  # each page's newest token
-        newest[batch.offsets[1:] - 1] = True
-        newest_rows = upload(np.flatnonzero(newest), device)
-        newest_pages = upload(batch.page_tables[batch.owners[newest], batch.positions[newest] // size], device)
-        previous_pages = self._previous_pages(batch)
-        opens_page = upload(batch.positions[firsts, None] % size == 0, device)
-        for layer, kv, saved in zip(self.layers, memory.head_kv, memory.head_inputs, strict=True):
-            # A page that a span goes on with is read before the span overwrites it. A full page is read
-            # afterwards, since a neighbour with the same prefix may be filling it in this very batch.
-            before = saved[previous_pages]
-            saved[newest_pages] = hidden[newest_rows]
-            previous = hidden.roll(1, 0)
-            previous[batch.tensors.offsets[:-1]] = torch.where(opens_page, saved[previous_pages], before)
-            x = self._fused(batch, previous)
+        own, previous = self._places(batch, back=0), self._places(batch, back=1)
+        for layer, kv, saved in zip(self.layers, memory.head_kv, memory.head_inputs.flatten(1, 2), strict=True):
+            saved[own] = hidden  # first, since a neighbour with the same prefix may need it in this very batch
+            x = self._fused(batch, saved[previous])
             if layer is self.layers[-1]:
                 layer.store_kv(x, kv, batch)
             else:
@@ -63,7 +51,7 @@ class MtpHead:
 
     def first_inputs(self, batch: Batch, memory: Memory) -> Tensor:
         """[layers, S, hidden], to start drafting after each sequence's newest token."""
-        return memory.head_inputs[:, self._previous_pages(batch)]
+        return memory.head_inputs.flatten(1, 2)[:, self._places(batch, back=1)]
 
     def draft(self, batch: Batch, inputs: Tensor, depth: int, memory: Memory) -> tuple[Tensor, Tensor]:
         """One step of a chain, with one token a sequence. Gives logits over `draft_token_ids` and the next inputs."""
@@ -80,6 +68,8 @@ class MtpHead:
         joined = torch.cat([embedded, self._kernels.rms_norm(previous, self._hidden_norm)], dim=1)
         return self._kernels.linear(joined, self._fuse)
 
-    def _previous_pages(self, batch: Batch) -> Tensor:
+    def _places(self, batch: Batch, back: int) -> Tensor:
+        """Where the position `back` before each token is, counting through all pages."""
         size = self._kernels.page_size
-        return upload([span.pages[max(span.start - 1, 0) // size] for span in batch.spans], self._kernels.device)
+        pages, places = np.divmod(np.maximum(batch.positions - back, 0), size)
+        return upload(batch.page_tables[batch.owners, pages].astype(np.int64) * size + places, self._kernels.device)

@@ -9,7 +9,7 @@ from pathlib import Path
 import rich.progress
 from rich.console import Console
 
-from draftline.configs import DecodingConfig, EngineSettings, SpeculationConfig
+from draftline.configs import DecodingConfig, EngineSettings
 from draftline.engine.backends import choose_backend, uses_gpu
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
@@ -37,11 +37,12 @@ def train_head_from_output(
     with _progress() as progress:
         report = train_head(settings, decoding, islice(_examples(job), rows), folder, limits, progress)
     print(
-        f"Trained on {report.examples:,} rows ({report.generated_tokens:,} generated tokens) for {report.epochs:g} epochs.\n"
-        f"On {report.held_out_rows} held-out rows: {report.first_draft_accuracy:.0%} of first drafts are the model's best "
-        f"token. With {REPORT_DRAFTS} drafts a step, acceptance is {report.acceptance:.0%}, "
-        f"or {report.tokens_per_step:.2f} tokens per step.\n"
-        f"Use it with: --set model.mtp_head={to}"
+        f"Trained on {report.examples:,} rows for {report.epochs:g} epochs. On {report.held_out_rows} held-out rows:",
+        f"  first drafts that are the model's best token: {report.first_draft_accuracy:.0%}",
+        f"  acceptance, with {REPORT_DRAFTS} drafts a step: {report.acceptance:.0%}",
+        f"  tokens per step: {report.tokens_per_step:.2f}",
+        f"Use it with: --set model.mtp_head={to}",
+        sep="\n",
     )
     return report
 
@@ -49,9 +50,7 @@ def train_head_from_output(
 def _engine_settings(manifest: Manifest) -> EngineSettings:
     """The job's model on this machine's native engine, wherever the job itself ran."""
     model = manifest.config.model.model_copy(update={"dtype": "auto", "mtp_head": None})
-    settings = EngineSettings.parse(
-        {"model": model, "engine": {"backend": "native"}, "speculation": SpeculationConfig()}
-    )
+    settings = EngineSettings.parse({"model": model, "engine": {"backend": "native"}})
     if Checkpoint.open(model).revision != manifest.model_revision:
         raise RefusedError(f"{model.name} has changed since the job ran; restore it, or run the job again")
     return choose_backend(settings, [], on_gpu=uses_gpu(settings)).pin(settings)

@@ -37,7 +37,6 @@ class Limits:
 @dataclass(frozen=True)
 class Report:
     examples: int
-    generated_tokens: int
     epochs: float
     held_out_rows: int
     first_draft_accuracy: float
@@ -65,7 +64,7 @@ def train_head(
             training, limits.epochs, seconds, lambda done, loss: progress("Training", done, f"loss {loss:.2f}")
         )
         accuracy = trainer.first_draft_accuracy(held_out)
-    report = Report(len(training), store.output_counts.total(), round(epochs, 2), len(prompts), accuracy)
+    report = Report(len(training), round(epochs, 2), len(prompts), accuracy)
     config = HeadConfig(
         model=settings.model.name,
         model_fingerprint=checkpoint.weights_fingerprint,

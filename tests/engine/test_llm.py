@@ -107,6 +107,7 @@ def test_bad_arguments_are_refused(llm, arguments, message):
 def test_llm_works_without_ray_or_vllm(tiny):
     program = (
         "import sys; sys.modules.update(ray=None, vllm=None); import draftline;"
-        "print(len(draftline.LLM(sys.argv[1]).generate(['x'], max_tokens=3, ignore_eos=True)[0].candidates[0].token_ids))"
+        "[result] = draftline.LLM(sys.argv[1]).generate(['x'], max_tokens=3, ignore_eos=True);"
+        "print(len(result.candidates[0].token_ids))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tiny()], text=True) == "3\n"

@@ -95,6 +95,16 @@ def test_requests_that_arrive_together_share_their_prefix(tiny):
     assert_scores_match(tiny(), results[-1].candidates[0])
 
 
+def test_a_prefix_that_ends_inside_a_page_is_reused_to_its_last_token(tiny):
+    engine = make_engine(tiny())
+    run(engine, request(tokens(80), max_tokens=1))
+    for shared in (20, 45):
+        before = engine.stats()["cached_prompt_tokens"]
+        [result] = run(engine, request([*tokens(shared), 299, 298], max_tokens=20))
+        assert engine.stats()["cached_prompt_tokens"] - before == shared
+        assert_scores_match(tiny(), result.candidates[0])
+
+
 def test_a_recurrent_model_reuses_a_prefix_from_its_third_request(tiny):
     engine = make_engine(tiny("qwen3_5"))
     results = run(engine, *(request(tokens(100) + tokens(5, i), max_tokens=4) for i in range(1, 9)))

@@ -99,11 +99,22 @@ def test_a_multimodal_qwen3_5_folder_gives_the_text_models_results(tiny, tmp_pat
 
 def test_the_layout_of_qwen3_5_0_8b_loads():
     config = {
-        "model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 248320,
-        "num_hidden_layers": 24, "full_attention_interval": 4, "tie_word_embeddings": True,
-        "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "mtp_num_hidden_layers": 1,
-        "linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_conv_kernel_dim": 4,
-        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "model_type": "qwen3_5_text",
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "vocab_size": 248320,
+        "num_hidden_layers": 24,
+        "full_attention_interval": 4,
+        "tie_word_embeddings": True,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "mtp_num_hidden_layers": 1,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
     }
     common = {"input_layernorm": [1024], "post_attention_layernorm": [1024], "mlp.down_proj": [1024, 3584]}

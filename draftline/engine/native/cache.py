@@ -1,12 +1,18 @@
 """Which pages and recurrent-state slot each sequence holds: prefix reuse, copy-on-write forks and release."""
 
 import hashlib
+import operator
 from array import array
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from draftline.decoding.sequence import Sequence
 from draftline.engine.native.pool import BlockPool
 from draftline.models.memory import Memory
+
+_RECENT_FOLLOWERS = 4
+_MIN_COPIED_TOKENS = 4  # fewer are quicker to compute than a page is to copy
 
 
 @dataclass(slots=True)
@@ -39,6 +45,10 @@ class Cache:
         self._page_copies: list[tuple[int, int]] = []
         self._slot_copies: list[tuple[int, int]] = []
         self._coming_snapshots: set[bytes] = set()
+        # The pages being filled in this step, by digest, with their prefix's digest and their tokens;
+        # and for each prefix, the digests and tokens of pages that lately followed it.
+        self._filling: dict[bytes, tuple[bytes, array[int]]] = {}
+        self._followers: OrderedDict[bytes, deque[tuple[bytes, array[int]]]] = OrderedDict()
 
     def start(self, sequence: Sequence, reusable: int, headroom: int) -> bool:
         """Reserve for all of a sequence's tokens, reusing up to `reusable` of them, or else do nothing."""
@@ -69,6 +79,8 @@ class Cache:
             return False
         if holding.snapshot_at:
             self._coming_snapshots.add(digests[-1])
+        if not self.slots.size:
+            self._copy_partial_match(holding, sequence.tokens[holding.length : reusable])
         return True
 
     def reserve(self, sequence: Sequence, length: int, headroom: int = 0) -> bool:
@@ -101,13 +113,21 @@ class Cache:
         """Offer the pages that this step fills with known tokens, even to the rest of the same step."""
         holding = self.holdings[sequence]
         for index in range(len(holding.digests), length // self.page_size):
-            holding.digests.append(self._next_digest(sequence, holding.digests))
-            self.pages.publish(holding.pages[index], holding.digests[index])
+            digest = self._next_digest(sequence, holding.digests)
+            tokens = sequence.tokens[index * self.page_size : (index + 1) * self.page_size]
+            self._filling[digest] = _last(holding.digests), tokens
+            holding.digests.append(digest)
+            self.pages.publish(holding.pages[index], digest)
 
-    def apply_copies(self) -> None:
-        """Carry out the copies that this step's reservations queued."""
+    def begin_step(self) -> None:
+        """Close the step's reservations, and carry out the copies that they queued."""
         self._memory.copy(self._page_copies, self._slot_copies)
-        self._page_copies, self._slot_copies, self._coming_snapshots = [], [], set()
+        for digest, (prefix, tokens) in self._filling.items():
+            self._followers.setdefault(prefix, deque(maxlen=_RECENT_FOLLOWERS)).append((digest, tokens))
+            self._followers.move_to_end(prefix)
+            if len(self._followers) > self.pages.size:
+                self._followers.popitem(last=False)
+        self._page_copies, self._slot_copies, self._coming_snapshots, self._filling = [], [], set(), {}
 
     def advance(self, sequence: Sequence, length: int) -> None:
         holding = self.holdings[sequence]
@@ -135,6 +155,17 @@ class Cache:
         if holding.slot >= 0:
             self.slots.release(holding.slot)
 
+    def _copy_partial_match(self, holding: Holding, rest: "array[int]") -> None:
+        """Prefixes seldom end on a page's edge, and a system prompt may not fill one: copy a page that starts alike."""
+        source, longest = None, _MIN_COPIED_TOKENS - 1
+        for digest, tokens in self._followers.get(_last(holding.digests), ()):
+            common = sum(1 for _ in takewhile(bool, map(operator.eq, tokens, rest)))
+            if common > longest and digest not in self._filling and (page := self.pages.find(digest)) is not None:
+                source, longest = page, common
+        if source is not None:
+            self._page_copies.append((source, holding.pages[len(holding.digests)]))
+            holding.length += longest
+
     def _missing_pages(self, holding: Holding, length: int) -> int:
         return max(-(-length // self.page_size) - len(holding.pages), 0)
 
@@ -155,4 +186,8 @@ class Cache:
     def _next_digest(self, sequence: Sequence, digests: list[bytes]) -> bytes:
         start = len(digests) * self.page_size
         tokens = sequence.tokens[start : start + self.page_size].tobytes()
-        return hashlib.blake2b((digests[-1] if digests else b"") + tokens, digest_size=16).digest()
+        return hashlib.blake2b(_last(digests) + tokens, digest_size=16).digest()
+
+
+def _last(digests: list[bytes]) -> bytes:
+    return digests[-1] if digests else b""

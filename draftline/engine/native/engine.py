@@ -112,7 +112,7 @@ class NativeEngine:
         if not chunks:
             oldest = next(iter(self._scheduler.running.values()))
             return [self._report(oldest, self._scheduler.too_large(max(len(s.tokens) for s in oldest.sequences)))]
-        self._cache.apply_copies()
+        self._cache.begin_step()
         self._draft(chunks)
         errors: dict[Strategy, RowError] = {}
         batch, result = self._run(chunks, errors)

@@ -13,6 +13,7 @@ from draftline.models.batch import Batch, upload
 from draftline.models.kernels.operands import Attention, DeltaNet, Linear, Norm
 
 _DELTA_CHUNK = 64
+_COPY_BYTES = 256 << 20
 
 
 class Kernels:
@@ -50,8 +51,10 @@ class Kernels:
 
     def copy_blocks(self, blocks: Tensor, copies: list[tuple[int, int]]) -> None:
         """Copy pages or slots, (source, destination), in `blocks` [layers, blocks, ...]."""
-        sources, destinations = upload([block for pair in copies for block in pair], self.device).view(-1, 2).unbind(1)
-        blocks[:, destinations] = blocks[:, sources]
+        pairs = upload([block for pair in copies for block in pair], self.device).view(-1, 2)
+        # The sources pass through a temporary tensor, and one step's recurrent states can run to gigabytes.
+        for part in pairs.split(max(_COPY_BYTES // blocks[:, 0].nbytes, 1)):
+            blocks[:, part[:, 1]] = blocks[:, part[:, 0]]
 
     def store_kv(self, projected: Tensor, spec: Attention, kv: Tensor, batch: Batch) -> None:
         """Write the batch's keys and values into `kv` [pages, *page_shape]."""

@@ -1,0 +1,92 @@
+import json
+import random
+import shutil
+import tempfile
+from array import array
+
+import pytest
+import torch
+
+import draftline
+from draftline.configs import DecodingConfig, EngineSettings
+from draftline.models.batch import Batch, Span
+from draftline.models.memory import Memory
+from draftline.models.mtp import MtpHead
+from draftline.models.weights import Weights
+from draftline.training.features import Example, FeatureStore
+from draftline.training.head import TrainableHead
+from draftline.training.train import Limits, train_head
+from tests.engines import CPU, make_parts
+from tests.tiny import ARCHITECTURES
+
+GREEDY = {"temperature": 0, "max_tokens": 32, "ignore_eos": True}
+
+
+def prompts(count, seed):
+    rng = random.Random(seed)
+    return [rng.choices(range(8), k=4) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny(initializer_range=0.1)
+
+
+@pytest.fixture(scope="module")
+def trained(model, tmp_path_factory):
+    with draftline.LLM(model) as llm:
+        results = llm.generate(prompts(300, 0), **GREEDY)
+    examples = [Example(result.id, result.prompt_token_ids, result.candidates[0].token_ids) for result in results]
+    settings = EngineSettings.parse({"model": {"name": model, "dtype": "float32"}})
+    folder, limits = tmp_path_factory.mktemp("head"), Limits(epochs=20, seconds=1e6, examples=300)
+    return folder, train_head(settings, DecodingConfig.parse(GREEDY), examples, folder, limits, lambda *_: None)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@torch.no_grad()
+def test_the_head_that_is_trained_is_the_head_that_runs(tiny, architecture):
+    decoder = make_parts(tiny(architecture)).decoder
+    torch.manual_seed(0)
+    trainable = TrainableHead(decoder.architecture)
+    for parameter in trainable.parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.1)
+    tokens = random.Random(0).choices(range(256), k=41)
+    with tempfile.TemporaryFile() as file:
+        store = FeatureStore(decoder, file)
+        store.add(Example("0", tokens[:30], tokens[30:]))
+        hidden = store[0].hidden  # of the first 40 tokens
+    output = trainable(decoder.embed(torch.tensor(tokens[1:])), hidden, [40], decoder.rotary, torch.tensor([39]))
+
+    head = MtpHead(decoder, Weights({f"mtp.{k}": v.clone for k, v in trainable.state_dict().items()}), layers=1)
+    memory, pages = Memory(decoder.architecture, decoder.kernels, 1, 2, 1), array("i", [1, 0])
+    head.absorb(Batch([Span(tokens[:40], 0, pages)], CPU), hidden, memory)
+    newest = Batch([Span(tokens[40:], 40, pages)], CPU)
+    logits, _ = head.draft(newest, head.first_inputs(newest, memory), 0, memory)
+    torch.testing.assert_close(logits, decoder.logits(output), atol=1e-3, rtol=0)
+
+
+def test_a_trained_head_foresees_new_rows_and_changes_none(model, trained):
+    folder, report = trained
+    assert (report.examples, report.held_out_rows) == (270, 30)
+    assert report.first_draft_accuracy > 0.4
+    assert report.tokens_per_step > 1.4
+    assert sorted(path.name for path in folder.iterdir()) == ["config.json", "head.safetensors"]
+    with draftline.LLM(model, speculation={"method": "off"}) as llm:
+        plain = llm.generate(prompts(20, 1), **GREEDY)
+    with draftline.LLM(model, mtp_head=folder, speculation={"method": "mtp", "adaptive": False}) as llm:
+        assert [r.candidates for r in llm.generate(prompts(20, 1), **GREEDY)] == [r.candidates for r in plain]
+        assert llm.stats()["accepted_tokens"] > 0.25 * llm.stats()["generated_tokens"]
+
+
+def test_a_head_is_refused_for_another_model_of_the_same_shape(tiny, trained):
+    with pytest.raises(draftline.RefusedError, match="trained for another model"):
+        draftline.LLM(tiny(seed=1), mtp_head=trained[0])
+
+
+def test_a_folder_that_is_no_head_or_a_newer_one_is_refused(model, trained, tmp_path):
+    with pytest.raises(draftline.RefusedError, match="holds no MTP head"):
+        draftline.LLM(model, mtp_head=model)
+    config = shutil.copytree(trained[0], tmp_path / "head") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 2}))
+    with pytest.raises(draftline.RefusedError, match="upgrade"):
+        draftline.LLM(model, mtp_head=config.parent)
