@@ -18,7 +18,8 @@ class Pick(NamedTuple):
     top_logprobs: list[float]
 
 
-class Extension(NamedTuple):
+@dataclass(slots=True)
+class Extension:
     """A child of a sequence: its new tokens, and the picks that it gains."""
 
     tokens: list[int]

@@ -54,7 +54,7 @@ class LLM:
         `continuations` holds, for each prompt, one continuation to score or a list of them. Both callables
         are given the tokens generated so far, without the prompt.
         """
-        rows = [prompts] if isinstance(prompts, str) else list(prompts)
+        rows: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
         if rows and (isinstance(rows[0], Mapping) or type(rows[0]) is int):
             rows = [rows]  # one conversation or one list of token ids
         row_ids = [str(row_id) for row_id in (range(len(rows)) if ids is None else ids)]

@@ -66,9 +66,9 @@ class Checkpoint:
         trained, wanted = self.text_config.get("max_position_embeddings"), self.model.max_length
         if wanted and trained and wanted > trained:
             raise RefusedError(f"model.max_length is {wanted}, but {self.model.name} has a context of {trained}")
-        if not (wanted or trained):
+        if not (limit := wanted or trained):
             raise RefusedError(f"{self.model.name} does not state its context length; set model.max_length")
-        return int(wanted or trained)
+        return int(limit)
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:

@@ -35,7 +35,7 @@ class Memory:
         self.head_kv = self._paged["head_kv"].unbind()
         self.head_inputs = self._paged["head_inputs"]
         """[head layers, pages, page_size, hidden]: at each position, what a head layer takes for the next token."""
-        self.recurrent = list(zip(*(tensor.unbind() for tensor in self._slotted.values()), strict=True))
+        self.recurrent = list(zip(self._slotted.get("history", ()), self._slotted.get("state", ()), strict=True))
         """For each delta-net layer: its convolution history and its state."""
 
     def copy(self, pages: list[tuple[int, int]], slots: list[tuple[int, int]]) -> None:

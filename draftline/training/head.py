@@ -38,7 +38,7 @@ class _Attention(nn.Module):
         examples = zip(
             *(part[None].transpose(1, 2).split(lengths, dim=2) for part in (queries, keys, values)), strict=True
         )
-        parts = [F.scaled_dot_product_attention(*example, is_causal=True, enable_gqa=True) for example in examples]
+        parts = [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in examples]
         mixed = torch.cat(parts, dim=2)[0].transpose(0, 1)
         return self.o_proj(
             (mixed * projected[..., size:].sigmoid() if self.shape.gated_attention else mixed).flatten(1)

@@ -11,7 +11,7 @@ from draftline.decoding.picking.picker import Picker
 from draftline.decoding.strategies import BeamSearch
 from draftline.errors import RefusedError
 from tests.engines import CPU, assert_beams_match, assert_scores_match, make_engine, request, run
-from tests.tiny import EOS, make_tokenizer
+from tests.tiny import BOS, EOS, make_tokenizer
 
 MANY_EOS = (EOS, *range(100, 130))  # with these, beams of a random model end at many different lengths
 
@@ -81,7 +81,8 @@ def test_length_excludes_the_prompt_and_neighbours_change_nothing(ending, penalt
 
 def test_beams_obey_a_stop_string_and_two_eos_ids(ending):
     folder, tokenizer = ending(eos=(EOS, 70)), make_tokenizer()
-    bias = {tokenizer.convert_tokens_to_ids("#"): 3.5, EOS: 2.0, 70: 2.0}
+    enders = {tokenizer.convert_tokens_to_ids("#"): 3.5, EOS: 2.0, 70: 2.0}
+    bias = enders | {BOS: -99.0}  # transformers matches stop strings against special tokens too, which our text omits
     requests = [
         request(prompt(6, seed), strategy="beam", n=4, stop="###", logit_bias=bias, max_tokens=12) for seed in range(16)
     ]
@@ -93,7 +94,7 @@ def test_beams_obey_a_stop_string_and_two_eos_ids(ending):
         )
         endings |= {candidate.token_ids[-1] for candidate in result.candidates if candidate.finish_reason == "stop"}
         assert not any("###" in candidate.text for candidate in result.candidates)
-    assert endings == set(bias)
+    assert endings == set(enders)
 
 
 def test_the_prompts_pages_are_stored_once(tiny):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 
 class Rate:
@@ -43,5 +43,5 @@ class StepCost:
         """
         np.minimum(self._seconds, seconds * np.maximum(self._sizes / tokens, 1), out=self._seconds)
 
-    def __call__(self, tokens: ArrayLike) -> NDArray[np.float64]:
+    def __call__(self, tokens: float | list[int] | NDArray[np.int64]) -> NDArray[np.float64]:
         return np.interp(tokens, self._sizes, self._seconds) * np.maximum(np.divide(tokens, self._sizes[-1]), 1)

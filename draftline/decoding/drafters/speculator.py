@@ -7,7 +7,6 @@ in order of their chance of surviving, as far as their expected tokens exceed th
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -74,7 +73,8 @@ class Speculator:
         drafts = {}
         for proposal, count in self._admit(list(opened), step_tokens, price, len(rows), links).items():
             strategy, sequence, _ = opened[proposal]
-            tokens = list(takewhile(lambda token, eos=strategy.stops.eos: token not in eos, proposal.tokens[:count]))  # type: ignore[misc]
+            tokens = proposal.tokens[:count]
+            del tokens[next((at for at, token in enumerate(tokens) if token in strategy.stops.eos), count) :]
             if tokens and sequence.matcher:
                 del tokens[sequence.matcher.count_allowed(tokens) :]
             if tokens and grow(sequence, proposal.position + len(tokens)):

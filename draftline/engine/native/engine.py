@@ -57,7 +57,7 @@ class NativeEngine:
         parts = self._parts
         self._cache = Cache(parts.memory, parts.decoder.kernels.page_size)
         self._scheduler = Scheduler(self._cache, parts.max_sequences, parts.prefill_tokens)
-        mtp = parts.head and parts.cost and MtpDrafter(parts.head, parts.memory, parts.cost, self._device)
+        mtp = MtpDrafter(parts.head, parts.memory, parts.cost, self._device) if parts.head and parts.cost else None
         self._speculator = Speculator(parts.speculation, parts.cost, mtp)
         self._counts = Counter(dict.fromkeys(_COUNTERS, 0))
 

@@ -11,10 +11,12 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic as _intrinsic
 
 # With OpenMP the kernels share PyTorch's worker threads instead of competing with them.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
+
+intrinsic: Any = _intrinsic  # callers leave out the typing context, which numba's annotations do not know
 
 _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()  # type: ignore[attr-defined]
 # A tile is TILE_ROWS x PANEL sums, which with their operands fill the vector registers.
