@@ -3,6 +3,16 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.engines")
+
+# For the tests' own S3 server, so that no client looks for real credentials.
+FAKE_AWS = {
+    "AWS_ACCESS_KEY_ID": "fake-key",
+    "AWS_SECRET_ACCESS_KEY": "fake-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
@@ -24,6 +34,6 @@ def ray_cluster():
     from draftline.actors.cluster import ray_session
 
     # Workers import the tests' engines by module name.
-    workers = {"env_vars": {"PYTHONPATH": str(Path(__file__).parent.parent)}}
+    workers = {"env_vars": {"PYTHONPATH": str(Path(__file__).parent.parent), **FAKE_AWS}}
     with ray_session("local", num_cpus=4, num_gpus=0, runtime_env=workers):
         yield ray.get_runtime_context().gcs_address

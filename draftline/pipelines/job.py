@@ -3,6 +3,7 @@
 import contextlib
 import textwrap
 import uuid
+from collections import deque
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
@@ -23,7 +24,7 @@ from draftline.pipelines.output.folder import Inventory, OutputFolder, discard_s
 from draftline.pipelines.output.manifest import FORMAT_VERSION, Manifest, Unit, library_versions, storable_settings
 from draftline.pipelines.output.parts import Totals
 from draftline.pipelines.output.report import JobReport
-from draftline.pipelines.plan import choose, describe_plan, pin, survey_input
+from draftline.pipelines.plan import choose, describe_plan, pin, refuse_on_any_hardware, survey_input
 from draftline.pipelines.progress import JobProgress, say
 from draftline.pipelines.resume import keep_resolved, refuse_changes, refuse_other_sampler
 from draftline.pipelines.storage import Location, StorageError, storage_refusals
@@ -91,6 +92,7 @@ class _Job:
         refuse_occupied(self._location)
         config, job_id = self._config, uuid.uuid4().hex
         checkpoint = self._loader.checkpoint(config)
+        refuse_on_any_hardware(config)
         existed = self._location.exists()
         try:
             survey = survey_input(config, files, self._limit, staging_of(self._location, job_id), self._scan)
@@ -128,8 +130,8 @@ class _Job:
         plan = folder.manifest.plan
         for unit in units:
             inventory.done.pop(unit, None)
-        totals = sum(inventory.done.values(), Totals())
-        self._judge(folder, totals, inventory)
+        errors = _ErrorWatch(folder, inventory.done, self._config.output.max_error_fraction)
+        errors.check()
         with storage_refusals():
             config, pool = self._prepare(folder, files, units)
             for unit in inventory.damaged:
@@ -140,20 +142,19 @@ class _Job:
         started, ended = float("inf"), 0.0
         try:
             with (
-                JobProgress(ledger, totals.rows, plan.rows_total) as progress,
+                JobProgress(ledger, sum(unit.rows for unit in inventory.done), plan.rows_total) as progress,
                 running(units, config, folder, pool, retry=retry, loader=self._loader, ledger=ledger) as outcomes,
             ):
                 for outcome in outcomes:
                     inventory.done[outcome.unit] = outcome.totals
-                    totals += outcome.totals
-                    progress.stored = totals.rows
+                    progress.stored += outcome.unit.rows
                     started, ended = min(started, outcome.started), max(ended, outcome.ended)
-                    self._judge(folder, totals, inventory)
+                    errors.check()
         except RefusedError:
             if self._is_new:
                 folder.discard_if_unused()
             raise
-        if totals.rows != plan.rows_total:
+        if any(unit not in inventory.done for unit in units):
             raise DraftlineError("the job stopped before its last part; run the same command to resume")
         return ended - started
 
@@ -163,8 +164,7 @@ class _Job:
         refuse_other_sampler(folder)
         config = keep_resolved(manifest, self._config)
         checkpoint = self._loader.checkpoint(config)
-        probe = folder.staging / "writable"
-        probe.write(b"")
+        (folder.staging / "writable").write(b"")
         self._stage_again(folder, files, units)
         pool = self._pool()
         config = pin(config, checkpoint, choose(config, [], on_gpu=pool.gpus > 0))
@@ -206,14 +206,24 @@ class _Job:
     def _connect(self) -> None:
         self._resources.enter_context(ray_session(self._config.cluster.address))
 
-    def _judge(self, folder: OutputFolder, totals: Totals, inventory: Inventory) -> None:
-        allowed = self._config.output.max_error_fraction
-        if totals.rows >= _ROWS_BEFORE_JUDGING and totals.failed > allowed * totals.rows:
+
+class _ErrorWatch:
+    """Judges rows in input order. Error rows finish first, so the parts done so far would be an unfair sample."""
+
+    def __init__(self, folder: OutputFolder, done: dict[Unit, Totals], allowed: float) -> None:
+        self._folder, self._done, self._allowed = folder, done, allowed
+        self._unjudged = deque(folder.manifest.plan.units())
+        self._totals = Totals()
+
+    def check(self) -> None:
+        while self._unjudged and self._unjudged[0] in self._done:
+            self._totals += self._done[self._unjudged.popleft()]
+        rows, failed = self._totals.rows, self._totals.failed
+        if rows >= _ROWS_BEFORE_JUDGING and failed > self._allowed * rows:
             raise DraftlineError(
-                f"stopped because {totals.failed:,} of {totals.rows:,} rows failed, more than "
-                f"output.max_error_fraction ({allowed:g}) allows; the first error is "
-                f"{_first_error(folder, inventory.done)}; raise that setting to go on, "
-                "or use --retry-failed once the cause is gone"
+                f"stopped because {failed:,} of the first {rows:,} rows failed, more than output.max_error_fraction "
+                f"({self._allowed:g}) allows, starting with {_first_error(self._folder, self._done)}; "
+                "raise that setting to go on, or use --retry-failed once the cause is gone"
             )
 
 

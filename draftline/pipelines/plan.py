@@ -99,6 +99,14 @@ def choose(config: JobConfig, row_decodings: Sequence[DecodingConfig], *, on_gpu
         return choose_backend(settings, [config.decoding], on_gpu=on_gpu)
 
 
+def refuse_on_any_hardware(config: JobConfig) -> None:
+    """What no backend could run is refused before the input is read and the cluster is known."""
+    try:
+        choose(config, [], on_gpu=False)
+    except RefusedError:
+        choose(config, [], on_gpu=True)
+
+
 def pin(config: JobConfig, checkpoint: Checkpoint, choice: Choice) -> JobConfig:
     """`config` as every worker and every resume must understand it, whatever their working folder or the date."""
     settings = choice.pin(config.engine_settings())

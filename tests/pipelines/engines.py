@@ -50,18 +50,16 @@ class Trivial(Loader):
 
     - `POISON` kills the process, and `RAISE` fails the engine;
     - `FLAKY` is an error row until the file `fixed` exists;
-    - `WAIT` gets no result until the file `go` exists;
-    - `LONG` takes a thousand steps, where other rows take ten.
+    - `WAIT` gets no result until the file `go` exists, or with `three-may-go` unless it is among the first three.
     """
 
     control: Path
     actors: int = 1
     """Loading waits for this many processes."""
     refuse: bool = False
-    real_tokenizer: bool = False
 
     def checkpoint(self, config):
-        return (Checkpoint if self.real_tokenizer else ByteCheckpoint).open(config.model)
+        return ByteCheckpoint.open(config.model)
 
     def engine(self, config):
         if self.refuse:
@@ -69,7 +67,10 @@ class Trivial(Loader):
         self.log("loads", os.getpid())
         while len(self.read("loads")) < self.actors:
             time.sleep(0.05)
-        return ScriptedEngine(self, config.engine.max_sequences)
+        return ScriptedEngine(self)
+
+    def signalled(self, name):
+        return (self.control / name).exists()
 
     def log(self, name, value):
         with open(self.control / name, "a") as file:
@@ -81,45 +82,41 @@ class Trivial(Loader):
 
 
 class ScriptedEngine:
-    def __init__(self, loader, max_sequences):
-        self._loader, self._max_sequences = loader, max_sequences
-        self._steps_left = {}
-        self._tokens = 0
+    def __init__(self, loader):
+        self._loader = loader
+        self._prompts = {}
+        self._finished = 0
 
     def add(self, request):
         prompt = bytes(token % 256 for token in request.prompt_token_ids)
         self._loader.log("rows", [request.id, os.getpid()])
-        if b"FLAKY" in prompt and not (self._loader.control / "fixed").exists():
+        if b"FLAKY" in prompt and not self._loader.signalled("fixed"):
             raise RowError("flaky", "not yet")
-        self._steps_left[request] = [prompt, 1000 if b"LONG" in prompt else 10]
+        self._prompts[request] = prompt
 
     def step(self):
-        updates = []
-        going = (self._loader.control / "go").exists()
-        running = [(request, state) for request, state in self._steps_left.items() if going or b"WAIT" not in state[0]]
-        if not running:
-            time.sleep(0.02)
-        for request, state in running[: self._max_sequences]:
-            if b"POISON" in state[0]:
-                os._exit(9)
-            if b"RAISE" in state[0]:
-                raise RuntimeError("a scripted failure")
-            state[1] -= 1
-            if not state[1]:
-                del self._steps_left[request]
-                updates.append(Update(request, result=trivial_result(request)))
-                self._tokens += 2 * request.decoding.n
-        return updates
+        going = self._loader.signalled("go") or (self._finished < 3 and self._loader.signalled("three-may-go"))
+        request = next((each for each, prompt in self._prompts.items() if going or b"WAIT" not in prompt), None)
+        if request is None:
+            time.sleep(0.05)
+            return []
+        prompt = self._prompts.pop(request)
+        if b"POISON" in prompt:
+            os._exit(9)
+        if b"RAISE" in prompt:
+            raise RuntimeError("a scripted failure")
+        self._finished += 1
+        return [Update(request, result=trivial_result(request))]
 
     def cancel(self, request):
-        self._steps_left.pop(request, None)
+        self._prompts.pop(request, None)
 
     @property
     def busy(self):
-        return bool(self._steps_left)
+        return bool(self._prompts)
 
     def stats(self):
-        return {"generated_tokens": self._tokens}
+        return {}
 
     def close(self):
         pass

@@ -57,7 +57,10 @@ def missing_column(what: str, columns: list[str], remedy: str) -> RefusedError:
 
 
 def check_prompt_source(config: InputConfig, columns: list[str]) -> None:
-    """Refuse settings under which no row with these columns could have a prompt."""
+    """Refuse settings under which no row with these columns could have a prompt, or the continuation that they name."""
+    named = config.continuation_column
+    if named != InputConfig().continuation_column and not find_column(tuple(columns), (named,)):
+        raise missing_column(f"no column is named {named!r}", columns, "correct input.continuation_column")
     if config.template is not None:
         for variable in Template(config.template).variables:
             if not find_column(tuple(columns), (variable,)):

@@ -1,7 +1,7 @@
 """One Arrow type for each input column, over all records and files, so that every part has the same schema."""
 
 import json
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ _MAX_DEPTH = 12
 _MAX_FIELDS = 256
 # Marks integers that a float holds exactly, which may therefore share a column with floats.
 _EXACT_INTEGER = pa.decimal256(16, 0)
-_SCALARS: dict[Hashable, pa.DataType] = {
+_SCALARS: dict[object, pa.DataType] = {
     type(None): pa.null(),
     bool: pa.bool_(),
     int: _EXACT_INTEGER,
