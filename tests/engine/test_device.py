@@ -149,6 +149,14 @@ def test_half_precision_stays_close_to_float32(tiny, architecture, dtype, tolera
         assert candidate.token_logprobs == pytest.approx(row.candidates[0].token_logprobs, abs=tolerance)
 
 
+def test_blocks_are_copied_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr("draftline.models.kernels.portable._COPY_BYTES", 32)  # two blocks
+    with PretendGpu() as gpu:
+        blocks = torch.arange(12, device=GPU).view(2, 6)
+        Kernels(GPU, torch.float32).copy_blocks(blocks, [(0, 3), (0, 5), (2, 4)])
+    assert (blocks.tolist(), gpu.waits) == ([[0, 1, 2, 0, 2, 0], [6, 7, 8, 6, 8, 6]], [])
+
+
 @pytest.mark.parametrize(
     "mistake",
     [

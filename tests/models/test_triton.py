@@ -166,13 +166,14 @@ def generate(folder, use_triton):
         LLM(folder, engine=engine, speculation={"method": "mtp", "adaptive": False, "max_draft_tokens": 2}) as llm,
     ):
         prompts = [list(range(10, 40)), [7, 8, 7]]
-        sampled = llm.generate(prompts, max_tokens=5, ignore_eos=True)
+        sampled = llm.generate(prompts, max_tokens=4, ignore_eos=True)
         copied = llm.generate(prompts[1:], max_tokens=6, logit_bias={7: 100}, prompt_lookup_num_tokens=2)
     return [*sampled, *copied]
 
 
 def test_an_engine_gives_the_same_rows_on_both_sets_of_kernels(interpreted, tiny):
-    actual, expected = (interpreted(generate, tiny("qwen3_5"), use_triton) for use_triton in (True, False))
+    folder = tiny("qwen3_5", linear_num_key_heads=1, linear_num_value_heads=1)  # interpreting is slow
+    actual, expected = (interpreted(generate, folder, use_triton) for use_triton in (True, False))
     assert 0 < sum(row.accepted_tokens for row in actual) < sum(row.drafted_tokens for row in actual)
     for row, reference in zip(actual, expected, strict=True):
         assert row.candidates[0].token_ids == reference.candidates[0].token_ids

@@ -104,10 +104,17 @@ def test_steps_of_other_sizes_compile_nothing_more(compile_for):
     assert len({kernel.hash for kernel in built}) == 2
 
 
-def test_kernels_that_do_not_compile_give_way(compile_for):
-    compile_for(20)
-    with pytest.warns(KernelFallbackWarning, match="sm_20"):
+def test_kernels_that_do_not_compile_give_way(compile_for, monkeypatch):
+    compile_for(90)
+    monkeypatch.setattr("draftline.models.kernels.cuda.attention._LARGEST_TILE", 48)  # not a power of two
+    with pytest.warns(KernelFallbackWarning, match="CompilationError"):
         assert type(checked_kernels(CPU, torch.float16, None)) is Kernels
+
+
+def test_an_old_gpu_gets_the_portable_kernels(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with pytest.warns(KernelFallbackWarning, match="compute capability 8.0"):
+        assert type(select_kernels(torch.device("cuda", 0), torch.float16)) is Kernels
 
 
 def test_without_triton_a_gpu_gets_the_portable_kernels(monkeypatch):

@@ -4,6 +4,7 @@ import warnings
 
 import torch
 
+from draftline.errors import DraftlineError
 from draftline.models.architecture import Architecture
 from draftline.models.kernels.cuda.check import check_kernels
 from draftline.models.kernels.portable import Kernels
@@ -18,6 +19,9 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, architecture: Arch
     try:
         from draftline.models.kernels.cuda.kernels import TritonKernels
 
+        # For a target that it does not support, Triton's compiler may abort the process rather than raise.
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            raise DraftlineError("they need compute capability 8.0 or later")
         kernels = TritonKernels(device, dtype)
         check_kernels(kernels, architecture)
     except Exception as error:  # Triton's compiler, the C compiler that it calls and the driver share no base class
