@@ -39,6 +39,8 @@ lint: install
 test: lint model
 	$(BIN)/pytest $(PYTEST_ARGS)
 
+# The install compiles nothing, so let the first import cache its bytecode for the many processes that follow.
+test-vllm: export PYTHONDONTWRITEBYTECODE :=
 test-vllm: install-vllm model
 	$(VLLM_PYTHON) -c "import vllm"
 	$(VLLM_PYTHON) -m pytest tests/conformance $(PYTEST_ARGS)

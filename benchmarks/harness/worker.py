@@ -47,11 +47,13 @@ class Worker:
 
     def close(self) -> None:
         self._signal(signal.SIGCONT)
-        with contextlib.suppress(BrokenPipeError, subprocess.TimeoutExpired):
-            self._process.stdin.close()
-            self._process.wait(10)
-        self._signal(signal.SIGKILL)
-        self._process.wait()
+        try:
+            with contextlib.suppress(BrokenPipeError, subprocess.TimeoutExpired):
+                self._process.stdin.close()
+                self._process.wait(10)
+        finally:  # also after a second Ctrl-C
+            self._signal(signal.SIGKILL)
+            self._process.wait()
 
     def _reply(self) -> dict:
         line = self._process.stdout.readline()
