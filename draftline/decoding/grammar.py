@@ -11,11 +11,13 @@ from draftline.configs import DecodingConfig
 from draftline.errors import RefusedError, RowError
 from draftline.models.checkpoint import Checkpoint
 
-# Unbounded whitespace lets a model loop until max_tokens. These also override a schema's own `x-guidance`.
+# Unbounded whitespace lets a model loop until max_tokens. It is confined to the separators, because older
+# llguidance lets a `whitespace_pattern` repeat. These also override a schema's own `x-guidance`.
 _JSON_OPTIONS: Any = {
-    "whitespace_pattern": r"[\x20\x0A]{1,16}",
-    "item_separator": ",",
-    "key_separator": ":",
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": r",[\x20\x0A]{0,16}",
+    "key_separator": ": ?",
     "lenient": False,
 }
 
