@@ -9,8 +9,8 @@ on disk. Each row gets the same 16 tokens. Peak memory is read from /proc, so th
 import argparse
 import contextlib
 import json
-import multiprocessing
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -61,10 +61,10 @@ class TrivialLoader(Loader):
         return TrivialEngine()
 
 
-def drive(settings: dict, seconds_file: Path) -> None:
+def drive(settings: Path) -> None:
     with contextlib.redirect_stdout(sys.stderr):
-        report = draftline.run_job(draftline.JobConfig.parse(settings), _loader=TrivialLoader())
-    seconds_file.write_text(str(report.seconds))
+        report = draftline.run_job(draftline.JobConfig.from_yaml(settings), _loader=TrivialLoader())
+    print(report.seconds)
 
 
 def peak_mib(process: psutil.Process) -> float:
@@ -82,21 +82,22 @@ def measure(rows: int, arguments: argparse.Namespace, folder: Path) -> dict[str,
         "output": {"path": str(folder / "out")},
         "cluster": {"address": "local", "actors": arguments.actors},
     }
-    driver = multiprocessing.get_context("spawn").Process(target=drive, args=(settings, folder / "seconds"))
+    (folder / "job.yaml").write_text(json.dumps(settings))
     started = time.perf_counter()
-    driver.start()
+    driver = subprocess.Popen([sys.executable, __file__, "--drive", folder / "job.yaml"], stdout=subprocess.PIPE)
     driver_mib = actor_mib = 0.0
-    while driver.is_alive():
+    while driver.poll() is None:
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(driver.pid)
             driver_mib = max(driver_mib, peak_mib(process))
             workers = [child for child in process.children(recursive=True) if "MapWorker" in child.name()]
             actor_mib = max([actor_mib, *map(peak_mib, workers)])
-        driver.join(1)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            driver.wait(1)
     whole = time.perf_counter() - started
-    if driver.exitcode or len(pq.read_table(folder / "out", columns=["id"])["id"].unique()) != rows:
+    if driver.returncode or len(pq.read_table(folder / "out", columns=["id"])["id"].unique()) != rows:
         raise SystemExit("the job did not write every row")
-    running = float((folder / "seconds").read_text())
+    running = float(driver.communicate()[0])
     return {"whole command, s": whole, "start-up aside, s": running, "driver, MiB": driver_mib, "actor, MiB": actor_mib}
 
 
@@ -106,7 +107,11 @@ def main() -> None:
     parser.add_argument("--actors", type=int, default=2)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
     parser.add_argument("--chat", action="store_true", help="also apply the chat template")
+    parser.add_argument("--drive", type=Path, help=argparse.SUPPRESS)  # each job has a fresh driver process
     arguments = parser.parse_args()
+    if arguments.drive:
+        drive(arguments.drive)
+        return
     runs = []
     for rows in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ or a struct if it came from Parquet.
 """
 
 import contextlib
+import csv
 import itertools
 import json
 from collections.abc import Iterator
@@ -57,7 +58,7 @@ class FileReader:
         with self._file.location.explained("read"):
             try:
                 yield
-            except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
+            except (pa.ArrowException, OSError, UnicodeError, OverflowError, csv.Error) as error:
                 if isinstance(error, PermissionError | FileNotFoundError) or getattr(error, "errno", None):
                     raise
                 cause = str(error).strip().partition("\n")[0]

@@ -23,7 +23,7 @@ class _Layout:
     header: list[str]
     header_line: int
     padded: bool
-    """Whether a space follows every delimiter."""
+    """Whether a space follows the delimiter, in the header and in most rows."""
 
 
 def read_csv(file: InputFile, encoding: str, named_format: str, wanted: Collection[str]) -> Iterator[Record]:
@@ -116,7 +116,8 @@ def _find_layout(sample: list[str], named_format: str, wanted: Collection[str]) 
     if not several:
         delimiter = _NO_DELIMITER  # with one column, a comma is part of the text
     plain = [cells for cells in csv.reader(sample[line - 1 :], delimiter=delimiter) if _filled(cells)]
-    padded = several and all(cells[1].startswith(" ") for cells in plain if len(cells) > 1)
+    spaced = [cells[-1].startswith(" ") for cells in plain if len(cells) > 1]
+    padded = bool(spaced) and spaced[0] and 2 * sum(spaced[1:]) > len(spaced[1:])
     reader = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
     header = next(cells for cells in reader if reader.line_num >= line)
     return _Layout(delimiter, header, line, padded)
