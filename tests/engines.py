@@ -13,7 +13,8 @@ from draftline.engine.native.loading import prepare_parts
 from draftline.models.architecture import Architecture
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.decoder import Decoder
-from draftline.models.kernels import Kernels, select_kernels
+from draftline.models.kernels import Kernels
+from draftline.models.kernels.cpu import CpuKernels
 from draftline.models.memory import Memory
 from draftline.models.weights import Weights
 
@@ -27,7 +28,7 @@ def _parts(folder, page_size, max_length, speculation):
         {"model": {"name": folder, "max_length": max_length}, "speculation": dict(speculation)}
     )
     checkpoint = Checkpoint.open(settings.model, weights=True)
-    kernels = Kernels(CPU, torch.float32, page_size) if page_size else select_kernels(CPU, torch.float32)
+    kernels = Kernels(CPU, torch.float32, page_size) if page_size else CpuKernels()
     weights = Weights.from_files(checkpoint.weight_files)
     decoder = Decoder(Architecture.parse(checkpoint.text_config), weights, kernels, checkpoint.max_length)
     return prepare_parts(settings, checkpoint, decoder, weights)

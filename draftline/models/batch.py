@@ -72,4 +72,5 @@ class Batch:
 def upload(values: NDArray[np.generic] | Sequence[int], device: torch.device) -> Tensor:
     """Host values on `device`, without waiting for the work queued there. A list becomes int64."""
     host = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
-    return torch.from_numpy(host).to(device, non_blocking=True)
+    tensor = torch.from_numpy(host)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

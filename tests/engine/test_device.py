@@ -35,6 +35,8 @@ class PretendGpu(TorchFunctionMode):
         on_gpu = any(map(self._holds, tensors))
         if function == Tensor.device.__get__:
             return GPU if on_gpu else CPU
+        if name == "pin_memory":
+            return args[0]
         named = [kwargs.get("device"), *(args[1:2] if name == "to" else ()), CPU if name == "cpu" else None]
         target = next((torch.device(one) for one in named if isinstance(one, str | torch.device)), None)
         to_gpu = on_gpu if target is None else target.type == "cuda"

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from draftline.models.architecture import Architecture
 from draftline.models.batch import Batch, Span
 from draftline.models.kernels import Kernels, select_kernels
 from draftline.models.kernels.cuda import KernelFallbackWarning, checked_kernels
@@ -14,6 +15,8 @@ from draftline.models.kernels.cuda import KernelFallbackWarning, checked_kernels
 triton = pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
+SIZES = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 8}
+SHAPES = Architecture.parse({"model_type": "qwen3", "num_key_value_heads": 2, **SIZES})
 SHARED_MEMORY = 99 << 10  # the least that a program gets on any GPU from sm_80 on
 
 
@@ -108,13 +111,13 @@ def test_kernels_that_do_not_compile_give_way(compile_for, monkeypatch):
     compile_for(90)
     monkeypatch.setattr("draftline.models.kernels.cuda.attention._LARGEST_TILE", 48)  # not a power of two
     with pytest.warns(KernelFallbackWarning, match="CompilationError"):
-        assert type(checked_kernels(CPU, torch.float16, None)) is Kernels
+        assert type(checked_kernels(CPU, torch.float16, SHAPES)) is Kernels
 
 
 def test_an_old_gpu_gets_the_portable_kernels(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with pytest.warns(KernelFallbackWarning, match="compute capability 8.0"):
-        assert type(select_kernels(torch.device("cuda", 0), torch.float16)) is Kernels
+        assert type(select_kernels(torch.device("cuda", 0), torch.float16, SHAPES)) is Kernels
 
 
 def test_without_triton_a_gpu_gets_the_portable_kernels(monkeypatch):
@@ -122,5 +125,5 @@ def test_without_triton_a_gpu_gets_the_portable_kernels(monkeypatch):
     for module in ("kernels", "attention", "delta_net"):
         monkeypatch.delitem(sys.modules, f"draftline.models.kernels.cuda.{module}", raising=False)
     with pytest.warns(KernelFallbackWarning, match="ModuleNotFoundError.*triton"):
-        kernels = select_kernels(torch.device("cuda", 0), torch.bfloat16)
+        kernels = select_kernels(torch.device("cuda", 0), torch.bfloat16, SHAPES)
     assert (type(kernels), kernels.device.type, kernels.dtype) == (Kernels, "cuda", torch.bfloat16)

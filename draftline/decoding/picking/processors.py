@@ -16,6 +16,8 @@ from draftline.decoding.types import Request
 from draftline.errors import RowError
 from draftline.models.batch import upload
 
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little").view(np.bool_)
+
 
 def reads_context(request: Request) -> bool:
     decoding = request.decoding
@@ -97,7 +99,8 @@ def _apply_grammars(scores: Tensor, queries: Sequence[Query]) -> None:
     masks = {row: query.allowed for row, query in enumerate(queries) if query.allowed}
     if not masks:
         return
-    packed = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
-    forbidden = np.zeros(scores.shape, np.uint8)
-    forbidden[list(masks)] = np.unpackbits(~packed, axis=1, count=scores.shape[1], bitorder="little")
-    scores.masked_fill_(upload(forbidden.view(np.bool_), scores.device), -torch.inf)
+    packed = np.zeros((len(queries), -(-scores.shape[1] // 8)), np.uint8)
+    for row, mask in masks.items():
+        packed[row] = ~np.frombuffer(mask, np.uint8, count=packed.shape[1])
+    forbidden = upload(_BITS, scores.device).index_select(0, upload(packed, scores.device).flatten().int())
+    scores.masked_fill_(forbidden.view(len(queries), -1)[:, : scores.shape[1]], -torch.inf)

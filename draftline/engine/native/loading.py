@@ -34,13 +34,15 @@ def load_engine(settings: EngineSettings) -> NativeEngine:
 def load_decoder(settings: EngineSettings) -> tuple[Checkpoint, Decoder, Weights]:
     """`settings.model.dtype` must already be resolved."""
     checkpoint = Checkpoint.open(settings.model, weights=True)
-    kernels = select_kernels(_device(settings.engine.device), getattr(torch, settings.model.dtype))
+    architecture = Architecture.parse(checkpoint.text_config)
+    kernels = select_kernels(_device(settings.engine.device), getattr(torch, settings.model.dtype), architecture)
     weights = Weights.from_files(checkpoint.weight_files)
-    return (
-        checkpoint,
-        Decoder(Architecture.parse(checkpoint.text_config), weights, kernels, checkpoint.max_length),
-        weights,
-    )
+    try:
+        return checkpoint, Decoder(architecture, weights, kernels, checkpoint.max_length), weights
+    except torch.OutOfMemoryError:
+        raise RefusedError(
+            f"{settings.model.name} does not fit {kernels.device}; use a larger GPU, or several under vLLM"
+        ) from None
 
 
 def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Decoder, weights: Weights) -> Parts:

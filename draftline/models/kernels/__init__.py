@@ -6,8 +6,8 @@ from draftline.models.architecture import Architecture
 from draftline.models.kernels.portable import Kernels
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype, architecture: Architecture | None = None) -> Kernels:
-    """On CUDA the kernels are first checked, on the shapes of `architecture` if it is given."""
+def select_kernels(device: torch.device, dtype: torch.dtype, architecture: Architecture) -> Kernels:
+    """On CUDA the kernels are first checked, on the shapes of `architecture`."""
     if device.type == "cuda":
         from draftline.models.kernels.cuda import checked_kernels
 

@@ -14,7 +14,7 @@ class KernelFallbackWarning(RuntimeWarning):
     """The Triton kernels cannot be trusted here, so the portable ones run instead."""
 
 
-def checked_kernels(device: torch.device, dtype: torch.dtype, architecture: Architecture | None) -> Kernels:
+def checked_kernels(device: torch.device, dtype: torch.dtype, architecture: Architecture) -> Kernels:
     """The Triton kernels if they build and agree with the portable ones on this device, else the portable ones."""
     try:
         from draftline.models.kernels.cuda.kernels import TritonKernels

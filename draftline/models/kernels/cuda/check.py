@@ -17,19 +17,16 @@ _TOLERANCES = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Each sequence's (cached tokens, new tokens, drafts among them). Attention tiles these two steps differently.
 _DECODE_STEP = ((0, 1, 0), (64, 1, 0), (95, 1, 0))
 _MIXED_STEP = ((0, 5, 0), (31, 1, 0), (30, 70, 0), (62, 4, 3))
-_TYPICAL_HEADS, _TYPICAL_DELTA_NET = (8, 2, 128), DeltaNetShape(2, 4, 128, 128, 4)
 
 
 @torch.inference_mode()
-def check_kernels(kernels: Kernels, architecture: Architecture | None) -> None:
-    """Raises if they disagree on the architecture's shapes or, without one, on typical shapes."""
-    heads = (architecture.heads, architecture.kv_heads, architecture.head_dim) if architecture else _TYPICAL_HEADS
-    delta_net = architecture.delta_net if architecture else _TYPICAL_DELTA_NET
+def check_kernels(kernels: Kernels, architecture: Architecture) -> None:
+    """Raises if they disagree on the architecture's shapes."""
     for step in (_DECODE_STEP, _MIXED_STEP):
         probe = _Probe(kernels, step)
-        probe.attention(*heads)
-        if delta_net:
-            probe.delta_net(delta_net)
+        probe.attention(architecture.heads, architecture.kv_heads, architecture.head_dim)
+        if architecture.delta_net:
+            probe.delta_net(architecture.delta_net)
 
 
 class _Probe:
