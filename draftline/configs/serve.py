@@ -34,7 +34,7 @@ class ServeConfig(Section):
     max_n: PositiveInt = 128
     max_beams: PositiveInt = 32
     max_top_logprobs: int = Field(20, ge=0, le=MAX_TOP_LOGPROBS)
-    max_stream_delay_s: NonNegativeFloat = 0.5
+    max_stream_delay_s: NonNegativeFloat = 1
     drain_timeout_s: NonNegativeFloat = 25
 
     @model_validator(mode="after")

@@ -23,17 +23,20 @@ from draftline.configs import JobConfig
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.shared_paths import local_paths, with_absolute_paths
 
-_SETTINGS_FILE = "job.yaml"
+# The settings and the script below travel as a module, not as `working_dir`: each node unpacks that afresh, so nodes
+# that share Ray's folder would delete the driver's working directory under it.
+_PARCEL = "draftline_job"
+_ENTRYPOINT = f'IFS=:; for d in $PYTHONPATH; do [ -d "$d/{_PARCEL}" ] && break; done; sh "$d/{_PARCEL}/run.sh"'
 # `python` on a node's PATH is not Ray's own if Ray was started from an inactive venv. The raylet, which is an
 # ancestor of every job, has the right one among its arguments.
-_PYTHON_SCRIPT = r"""
+_RUN_SCRIPT = r"""
 python= pid=$PPID
 while [ -z "$python" ] && [ "${pid:-0}" -gt 1 ]; do
     python=$(ps -ww -o args= -p $pid 2>/dev/null | sed -n 's/.*--python_worker_command=\([^ ]*\).*/\1/p')
     pid=$(ps -o ppid= -p $pid 2>/dev/null | tr -d ' ')
 done
 [ -x "$python" ] || python=python
-exec "$python" "$@"
+exec "$python" -m "$@" "$(dirname "$0")/job.yaml"
 """
 _NETWORK_ERRORS = (OSError, RuntimeError, aiohttp.ClientError)
 _OUTAGE_LIMIT_S = 120
@@ -53,11 +56,11 @@ def submit_job(config: JobConfig, *, address: str, wait: bool = True) -> int:
         client = _connect(url)
 
         def start(arguments: str) -> str:
-            return client.submit_job(entrypoint=f"sh python.sh -m {arguments}", runtime_env=runtime_env)
+            return client.submit_job(entrypoint=f"{_ENTRYPOINT} {arguments}", runtime_env=runtime_env)
 
         if local_paths(config):
-            _await_path_check(client, start(f"draftline.pipelines.shared_paths {_SETTINGS_FILE}"))
-        job = start(f"draftline.cli run {_SETTINGS_FILE}")
+            _await_path_check(client, start("draftline.pipelines.shared_paths"))
+        job = start("draftline.cli run")
     _say(f"Submitted {job} to {_shown(url)}")
     if not wait:
         print(job)
@@ -119,9 +122,11 @@ def _shipment(config: JobConfig) -> Iterator[dict[str, Any]]:
     """The job's runtime environment. The settings go as a file, which the job's listing does not show."""
     settings = config.model_dump(mode="json", exclude_unset=True, exclude={"cluster": {"address"}})
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, _SETTINGS_FILE).write_text(yaml.safe_dump(settings, sort_keys=False))
-        Path(folder, "python.sh").write_text(_PYTHON_SCRIPT)
-        yield {"working_dir": folder, "py_modules": [os.path.dirname(draftline.__file__)], "excludes": ["__pycache__"]}
+        parcel = Path(folder, _PARCEL)
+        parcel.mkdir()
+        (parcel / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+        (parcel / "run.sh").write_text(_RUN_SCRIPT)
+        yield {"py_modules": [str(parcel), os.path.dirname(draftline.__file__)], "excludes": ["__pycache__"]}
 
 
 def _await_path_check(client: JobSubmissionClient, job: str) -> None:

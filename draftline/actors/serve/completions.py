@@ -21,7 +21,7 @@ from draftline.openai_format import CHAT_URL, COMPLETIONS_URL, ApiError, Call, R
 
 RETRY_AFTER_S = 1
 # Each write crosses Ray's proxy and costs CPU time that the engine needs, so a replica's streams share this rate.
-_WRITES_PER_SECOND = 50
+_WRITES_PER_SECOND = 25
 _CLIENT_LEFT = 499
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

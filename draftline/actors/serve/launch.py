@@ -28,6 +28,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _WATCH_PERIOD_S = 5
 _STEP_ALLOWANCE_S = 5
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+# An engine on CPUs stalls whenever one of its threads is displaced, as it is by each turn of Serve's control loop.
+_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5"}}}
 
 
 def run_server(config: JobConfig, *, host: str = "127.0.0.1", port: int = 8000) -> None:
@@ -78,7 +80,12 @@ def _serve_instance(address: str, port: int) -> Iterator[None]:
         raise RefusedError("this cluster already runs Ray Serve; add the endpoint to it with `serve deploy`")
     try:
         try:
-            serve.start("HeadOnly", http_options={"host": address, "port": port}, logging_config=_LOGGING)
+            serve.start(
+                "HeadOnly",
+                http_options={"host": address, "port": port},
+                logging_config=_LOGGING,
+                controller_options=_CONTROLLER,
+            )
         except (RayError, RuntimeError, TimeoutError) as error:
             raise DraftlineError(f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}") from None
         yield
