@@ -14,6 +14,7 @@ import json
 import logging
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -142,10 +143,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--storage", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
-    parser.add_argument("--rows", type=int, default=600)
+    parser.add_argument("--rows", type=int, default=800)
     parser.add_argument("--model")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no driver is left behind
     rng, passed = random.Random(arguments.seed), True
     with tempfile.TemporaryDirectory() as scratch, local_s3(), ray_session("local"), contextlib.ExitStack() as jobs:
         folder = Path(scratch)
@@ -155,7 +157,7 @@ def main() -> None:
             "model": arguments.model or tiny_model(folder / "model"),
             "input": {"paths": [str(folder / "prompts.jsonl")]},
             "output": {"rows_per_part": 7},
-            "decoding": {"n": SAMPLES, "max_tokens": 128},
+            "decoding": {"n": SAMPLES, "max_tokens": 64},
             "engine": {"max_sequences": 16, "kv_cache_gib": 0.25},
             "cluster": {"address": ray.get_runtime_context().gcs_address, "cpus_per_actor": 1},
         }
