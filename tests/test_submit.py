@@ -51,7 +51,7 @@ def cluster():
     home, port = tempfile.mkdtemp(prefix="ray"), free_port()  # short, since Ray's socket paths go below it
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # without it Ray asks cloud metadata addresses
     switches = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_TOKEN": TOKEN}
-    environment = {**os.environ, **switches, "HOME": home}
+    environment = {**os.environ, **switches, "HOME": home, "RAY_worker_niceness": "0"}  # or a busy machine starves it
     command = [sys.executable, "-c", CLUSTER, home, str(port)]
     with psutil.Popen(command, env=environment, cwd=home, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         raylet = psutil.Process(next(int(line.split()[1]) for line in process.stdout if line.startswith(b"raylet")))
