@@ -38,11 +38,11 @@ class DecodingConfig(Section):
     repetition_penalty: float = Field(1.0, gt=0)
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[NonNegativeInt, float] = {}
+    logit_bias: dict[NonNegativeInt, float] = Field(default_factory=dict)
     no_repeat_ngram_size: NonNegativeInt = 0
     seed: int = 0
-    stop: list[Annotated[str, Field(min_length=1)]] = []
-    stop_token_sequences: list[Annotated[list[NonNegativeInt], Field(min_length=1)]] = []
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    stop_token_sequences: list[Annotated[list[NonNegativeInt], Field(min_length=1)]] = Field(default_factory=list)
     ignore_eos: bool = False
     num_beams: PositiveInt = 4
     length_penalty: float = Field(1.0, ge=-20, le=20)

@@ -47,7 +47,7 @@ class EngineConfig(Section):
     device: str = "auto"
     kv_cache_gib: PositiveFloat | None = None
     max_sequences: PositiveInt = 256
-    vllm_args: dict[str, Any] = {}
+    vllm_args: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("device")
     @classmethod

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -131,7 +131,7 @@ class Checkpoint:
 @cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     """The hub is asked once in a process, so a branch that moves cannot change the model under it."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     fetches_weights = False
@@ -143,6 +143,10 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         with nullcontext() if fetches_weights else disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
+        with suppress(ValueError):  # offline, a cache that transformers filled may lack only files that we never read
+            cached = try_to_load_from_cache(name, "config.json", revision=revision)
+            if isinstance(cached, str) and not fetches_weights:
+                return Path(cached).parent
         cause = str(error).strip().partition("\n")[0]
         raise RefusedError(
             f"the model {name!r} is not a folder, and the hub did not supply it ({cause}); "
