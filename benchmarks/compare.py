@@ -1,15 +1,13 @@
 """Time Draftline, vLLM and transformers side by side on CPU.
 
-    python benchmarks/compare.py FOLDER                       every workload in FOLDER through all three
-    python benchmarks/compare.py FOLDER chat edit=lookup,off  chosen workloads, each with its own contenders
-    python benchmarks/compare.py results.json --chart a.png   report again on saved results
+    python benchmarks/compare.py FOLDER                           every workload in FOLDER through all three
+    python benchmarks/compare.py FOLDER chat edit=draftline,vllm  chosen workloads, each with its own contenders
+    python benchmarks/compare.py results.json --chart a.png       report again on saved results
 
 FOLDER holds NAME.jsonl files with a `messages` list on each line. harness/workloads.py has each NAME's settings.
 
 Contenders:
     draftline      default settings
-    off, lookup    Draftline with that speculation method
-    mtp, mtp-auto  Draftline with the head from --mtp-head, alone or under `auto`
     vllm           compiled, in the environment that `make install-vllm` builds
     transformers   `generate`, in batches of up to 64 sequences sorted by length
 
@@ -47,7 +45,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", metavar="NAME[=CONTENDER,...]")
     parser.add_argument("--contenders", default="draftline,vllm,transformers", help="for workloads that name none")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--mtp-head", help="a folder written by `draftline train-head`")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rows", type=int, help="use only each workload's first rows")
     parser.add_argument("--json", type=Path, default=Path("out/compare.json"), help="rewritten after every run")
@@ -58,17 +55,12 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_intermixed_args()
 
 
-def known_contenders(arguments: argparse.Namespace) -> dict[str, tuple[str, type, dict]]:
-    """Each one's interpreter, class and options."""
-    head = {"mtp_head": arguments.mtp_head}
+def known_contenders(arguments: argparse.Namespace) -> dict[str, tuple[str, type]]:
+    """Each one's interpreter and class."""
     return {
-        "draftline": (sys.executable, Draftline, {}),
-        "off": (sys.executable, Draftline, {"speculation": {"method": "off"}}),
-        "lookup": (sys.executable, Draftline, {"speculation": {"method": "lookup"}}),
-        "mtp": (sys.executable, Draftline, {"speculation": {"method": "mtp"}, **head}),
-        "mtp-auto": (sys.executable, Draftline, head),
-        "vllm": (arguments.vllm_python, Vllm, {}),
-        "transformers": (sys.executable, Transformers, {}),
+        "draftline": (sys.executable, Draftline),
+        "vllm": (arguments.vllm_python, Vllm),
+        "transformers": (sys.executable, Transformers),
     }
 
 
@@ -99,9 +91,9 @@ def describe_machine() -> str:
 def start_workers(names: list[str], arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Worker]:
     workers = {}
     for name in names:
-        python, contender, options = known_contenders(arguments)[name]
+        python, contender = known_contenders(arguments)[name]
         log = arguments.json.with_suffix(f".{name}.log")
-        workers[name] = Worker(python, contender, {"model": arguments.model, **options}, log)
+        workers[name] = Worker(python, contender, {"model": arguments.model}, log)
         stack.callback(workers[name].close)
     for worker in workers.values():
         worker.wait_until_loaded()

@@ -19,10 +19,10 @@ def vllm_cpu_environment() -> dict[str, str]:
 
 
 class Draftline:
-    def __init__(self, model: str, **options) -> None:
+    def __init__(self, model: str) -> None:
         import draftline
 
-        self._llm = draftline.LLM(model, engine={"backend": "native", "device": "cpu"}, **options)
+        self._llm = draftline.LLM(model, engine={"backend": "native", "device": "cpu"})
 
     def reset(self) -> None:
         self._llm._engine.reset()

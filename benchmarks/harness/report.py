@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from statistics import median
 
-BASELINES = ("vllm", "transformers", "off")
+BASELINES = ("vllm", "transformers")
 
 
 def save(results: dict, path: Path) -> None:

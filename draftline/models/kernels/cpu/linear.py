@@ -6,12 +6,11 @@ from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftline.models.kernels.cpu.simd import LANES, PANEL, TILE_ROWS, exp, kernel, tile_bfloat16, tile_float32
+from draftline.models.kernels.cpu.simd import LANES, PANEL, TILE_ROWS, claim, exp, kernel, tile_bfloat16, tile_float32
 
 Floats = NDArray[np.float32]
 
 _BLOCK_BYTES = 384 * 1024  # of inputs kept in L2 while the weights stream past
-_PREFETCH_BYTES = 2048
 _ONE = np.float32(1)
 
 
@@ -58,38 +57,39 @@ def _stage(x: Floats, norm: Floats, eps: float, depth: int, staged: Floats) -> N
 
 
 @kernel()
-def _multiply(x: Floats, panels: NDArray[np.int32], out: Floats, accumulate: bool, first: int, last: int) -> None:
-    """The columns of `out` that panels `first` to `last` give."""
+def _multiply(x: Floats, panels: NDArray[np.int32], out: Floats, accumulate: bool, counter: NDArray[np.int64]) -> None:
+    """Multiply blocks of rows by panels until none is left. Threads claim them, so a slow one delays little."""
     rows, outputs = out.shape
-    depth, stride = panels.shape[1], panels.strides[1]
+    count, depth, stride = len(panels), panels.shape[1], panels.strides[1]
     blocks = -(-rows // max(4 * TILE_ROWS, _BLOCK_BYTES // x.strides[0]))
     all_tiles = -(-rows // TILE_ROWS)
     edge = np.empty((TILE_ROWS, PANEL), np.float32)
-    for block in range(blocks):
+    item = claim(counter)
+    while item < blocks * count:
+        block, panel = divmod(item, count)
+        item = claim(counter)
         tiles = range(all_tiles * block // blocks, all_tiles * (block + 1) // blocks)
-        for panel in range(first, last):
-            b = np.int64(panels.ctypes.data) + panel * panels.strides[0]
-            # The tiles of one panel share out the fetching of the next. A lone tile fetches just ahead of itself.
-            ahead = b + (_PREFETCH_BYTES if len(tiles) == 1 else panels.strides[0])
-            ahead_stride = -(-stride // len(tiles))
-            column = panel * PANEL
-            whole = column + PANEL <= outputs
-            for tile in tiles:
-                row = rows * tile // all_tiles
-                count = rows * (tile + 1) // all_tiles - row
-                a = np.int64(x.ctypes.data) + row * x.strides[0]
-                c, c_stride = np.int64(out.ctypes.data) + row * out.strides[0] + 4 * column, out.strides[0]
-                if not whole:
-                    c, c_stride = np.int64(edge.ctypes.data), edge.strides[0]
-                add = accumulate and whole
-                if panels.shape[2] == LANES:
-                    tile_bfloat16(count, a, x.strides[0], b, stride, depth, c, c_stride, add, ahead, ahead_stride)
-                else:
-                    tile_float32(count, a, x.strides[0], b, stride, depth, c, c_stride, add, ahead, ahead_stride)
-                ahead += depth * ahead_stride
-                for i in range(0 if whole else count):
-                    for j in range(outputs - column):
-                        out[row + i, column + j] = edge[i, j] + (out[row + i, column + j] if accumulate else 0)
+        b = np.int64(panels.ctypes.data) + panel * panels.strides[0]
+        # The tiles of this panel share out the fetching of the next.
+        ahead, ahead_stride = b + (item % count - panel) * panels.strides[0], -(-stride // len(tiles))
+        column = panel * PANEL
+        whole = column + PANEL <= outputs
+        for tile in tiles:
+            row = rows * tile // all_tiles
+            height = rows * (tile + 1) // all_tiles - row
+            a = np.int64(x.ctypes.data) + row * x.strides[0]
+            c, c_stride = np.int64(out.ctypes.data) + row * out.strides[0] + 4 * column, out.strides[0]
+            if not whole:
+                c, c_stride = np.int64(edge.ctypes.data), edge.strides[0]
+            add = accumulate and whole
+            if panels.shape[2] == LANES:
+                tile_bfloat16(height, a, x.strides[0], b, stride, depth, c, c_stride, add, ahead, ahead_stride)
+            else:
+                tile_float32(height, a, x.strides[0], b, stride, depth, c, c_stride, add, ahead, ahead_stride)
+            ahead += depth * ahead_stride
+            for i in range(0 if whole else height):
+                for j in range(outputs - column):
+                    out[row + i, column + j] = edge[i, j] + (out[row + i, column + j] if accumulate else 0)
 
 
 @kernel(parallel=True)
@@ -107,6 +107,7 @@ def project(
     else:
         for row in prange(rows):
             _stage(x[row], norm, eps, depth, staged[row])
-    for thread in prange(threads):
-        share = np.int64(thread)
-        _multiply(staged, panels, out, accumulate, len(panels) * share // threads, len(panels) * (share + 1) // threads)
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(threads):
+        _multiply(staged, panels, out, accumulate, counter)

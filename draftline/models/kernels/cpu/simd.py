@@ -176,3 +176,14 @@ def maximum(typing_context: Any, values: Any) -> Any:
 
     contiguous = values.dtype == types.float32 and values.layout == "C"
     return (types.float32(values), codegen) if contiguous else None
+
+
+@intrinsic
+def claim(typing_context: Any, counter: Any) -> Any:
+    """Atomically add 1 to `counter[0]`, an int64, and give what it held."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, args[0])
+        return builder.atomic_rmw("add", array.data, _INT64(1), "monotonic")
+
+    return types.int64(counter), codegen
