@@ -44,16 +44,19 @@ class Reply:
         kind = "chat.completion" if self._call.chat else "text_completion"
         return {**self._header, "object": kind, "choices": choices, "usage": self._usage(results)}
 
-    def delta_chunk(self, row: int, prompt_token_ids: list[int], deltas: Sequence[Delta]) -> dict[str, Any]:
-        """One chunk from the next deltas of one candidate of prompt number `row`."""
+    def delta_chunks(self, row: int, prompt_token_ids: list[int], deltas: Sequence[Delta]) -> list[dict[str, Any]]:
+        """The chunks for the next deltas of one candidate of prompt number `row`."""
         index = row * self._call.decoding.n + deltas[0].index
+        opening = []
         if index not in self._streamed:
             self._streamed[index] = _Choice(self._call, self._vocabulary, row, index, prompt_token_ids)
-        return self._chunk([self._streamed[index].extend(deltas)])
+            opening = self._opening(index)
+        return [*opening, self._chunk([self._streamed[index].extend(deltas)])]
 
     def result_chunks(self, row: int, result: Result) -> list[dict[str, Any]]:
         """The chunks of a prompt that gave no deltas."""
-        return [self._chunk([choice]) for choice in self._choices(row, result, "delta")]
+        choices = self._choices(row, result, "delta")
+        return [chunk for choice in choices for chunk in (*self._opening(choice["index"]), self._chunk([choice]))]
 
     def usage_chunk(self, results: Iterable[Result]) -> dict[str, Any]:
         return self._chunk([]) | {"usage": self._usage(results)}
@@ -65,6 +68,12 @@ class Reply:
             choice = _Choice(self._call, self._vocabulary, row, first + candidate.index, candidate.prompt_token_ids)
             choices.append(choice.whole(result, candidate, key))
         return choices
+
+    def _opening(self, index: int) -> list[dict[str, Any]]:
+        """A chat choice opens with its role alone: the `openai` client counts a first chunk's logprobs twice."""
+        delta = {"role": "assistant", "content": "", "refusal": None}
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, "token_ids": []}
+        return [self._chunk([choice])] if self._call.chat else []
 
     def _chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         kind = "chat.completion.chunk" if self._call.chat else "text_completion"
@@ -132,7 +141,9 @@ class _Choice:
         tokens = [position.token for position in generated]
         choice: dict[str, Any] = {"index": self._index, "logprobs": None, "finish_reason": None, "token_ids": tokens}
         if self._call.chat:
-            choice[key] = {"role": "assistant", "content": text, "refusal": None} if first else {"content": text}
+            choice[key] = (
+                {"role": "assistant", "content": text, "refusal": None} if key == "message" else {"content": text}
+            )
         else:
             choice["text"] = self._echo + text if first else text
         if self._call.logprobs is not None and self._call.chat:

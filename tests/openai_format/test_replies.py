@@ -2,6 +2,7 @@ import json
 import math
 
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer, decoders, models
@@ -77,16 +78,26 @@ def test_chunks_join_to_the_whole_reply():
         for text, token, logprob in zip(["", "é", "!"], TOKENS, LOGPROBS, strict=False)
     ]
     last = Delta(0, "", [EOS], [-0.5], finish_reason="stop")
-    bodies = [stream.delta_chunk(0, PROMPT, part) for part in (deltas[:1], deltas[1:], [last])]
+    bodies = [chunk for part in (deltas[:1], deltas[1:], [last]) for chunk in stream.delta_chunks(0, PROMPT, part)]
     chunks = [ChatCompletionChunk.model_validate(body) for body in [*bodies, stream.usage_chunk([result()])]]
     choices = [chunk.choices[0] for chunk in chunks[:-1]]
     assert [(choice.delta.role, choice.delta.content, choice.finish_reason) for choice in choices] == [
         ("assistant", "", None),
+        (None, "", None),
         (None, "é!", None),
         (None, "", "stop"),
     ]
     assert choices[-1].score == -1.0
     assert (chunks[-1].choices, chunks[-1].usage.total_tokens) == ([], 8)
+
+
+def test_the_clients_accumulator_counts_each_logprob_once():
+    state = ChatCompletionStreamState()
+    for chunk in reply(CHAT_URL, messages=MESSAGES, stream=True, logprobs=True, n=2).result_chunks(0, result(2)):
+        state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+    choices = state.get_final_completion().choices
+    assert [(choice.message.role, choice.message.content) for choice in choices] == [("assistant", "é!")] * 2
+    assert [[entry.logprob for entry in choice.logprobs.content] for choice in choices] == [LOGPROBS] * 2
 
 
 @pytest.mark.parametrize(("token", "spelling"), [(0, b" Hi"), (1, b"\xe2"), (2, "é".encode()), (99, b"")])

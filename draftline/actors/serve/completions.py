@@ -158,8 +158,12 @@ def error_response(error: ApiError) -> Response:
 
 
 def _chunks(run: Run, reply: Reply, progress: Progress) -> list[dict[str, Any]]:
-    chunks = [reply.delta_chunk(row, run.prompt_token_ids[row], deltas) for (row, _), deltas in progress.deltas.items()]
-    return chunks + [chunk for row in progress.whole for chunk in reply.result_chunks(row, run.results[row])]
+    chunks = []
+    for (row, _), deltas in progress.deltas.items():
+        chunks += reply.delta_chunks(row, run.prompt_token_ids[row], deltas)
+    for row in progress.whole:
+        chunks += reply.result_chunks(row, run.results[row])
+    return chunks
 
 
 def _events(chunks: list[dict[str, Any]]) -> bytes:
