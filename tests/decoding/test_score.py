@@ -52,7 +52,8 @@ def test_a_full_length_prompt_with_a_huge_vocabulary_is_scored_in_chunks(tiny, m
     folder = tiny(vocab_size=250_000, hidden_size=16, max_position_embeddings=600)
     prompt, logits, sizes = RNG.choices(range(250_000), k=600), Decoder.logits, []
     monkeypatch.setattr(Decoder, "logits", lambda self, hidden: sizes.append(len(hidden)) or logits(self, hidden))
-    with draftline.LLM(folder, speculation={"method": "off"}) as llm:
+    with draftline.LLM(folder) as llm:
+        sizes.clear()
         fits, too_long = llm.generate([prompt, [*prompt, 1]], strategy="score")
     assert too_long.error_code == "prompt_too_long"
     assert len(fits.candidates[0].token_logprobs) == sum(sizes) == 599

@@ -6,9 +6,10 @@ from array import array
 import psutil
 import torch
 
-from draftline.configs import EngineConfig, EngineSettings
+from draftline.configs import DecodingConfig, EngineConfig, EngineSettings
 from draftline.decoding.drafters.economics import StepCost
 from draftline.decoding.picking.picker import sampler_for
+from draftline.decoding.types import Request
 from draftline.engine.native.engine import NativeEngine, Parts
 from draftline.errors import RefusedError
 from draftline.models.architecture import Architecture
@@ -28,7 +29,13 @@ _SPARE_SLOTS = 16  # for snapshots of shared prefixes
 
 
 def load_engine(settings: EngineSettings) -> NativeEngine:
-    return NativeEngine(prepare_parts(settings, *load_decoder(settings)))
+    engine = NativeEngine(prepare_parts(settings, *load_decoder(settings)))
+    # Kernels are compiled on first use. That belongs to loading, not to the first caller's request.
+    engine.add(Request("", [0], DecodingConfig(max_tokens=3, ignore_eos=True, prompt_lookup_num_tokens=1)))
+    while engine.busy:
+        engine.step()
+    engine.reset()
+    return engine
 
 
 def load_decoder(settings: EngineSettings) -> tuple[Checkpoint, Decoder, Weights]:
