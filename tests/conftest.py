@@ -37,3 +37,12 @@ def ray_cluster():
     workers = {"env_vars": {"PYTHONPATH": str(Path(__file__).parent.parent), **FAKE_AWS}}
     with ray_session("local", num_cpus=4, num_gpus=0, runtime_env=workers):
         yield ray.get_runtime_context().gcs_address
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _accurate_oracle():
+    """PyTorch's first call of each of these can be inexact if several threads make it (pytorch/pytorch#188792)."""
+    import torch
+
+    for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh):
+        function(torch.ones(1))

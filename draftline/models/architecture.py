@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -97,7 +98,7 @@ class Architecture:
     def rotary_table(self, length: int, device: torch.device) -> Tensor:
         """[length, 2, rotated dimensions / 2]: the cosines and sines of every position."""
         rotated = int(self.head_dim * self.rope["partial_rotary_factor"])
-        exponents = torch.arange(0, rotated, 2, dtype=torch.float32, device=device) / rotated
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32, device="cpu") / rotated
         frequencies = 1.0 / self.rope["rope_theta"] ** exponents
         if self.rope["rope_type"] == "llama3":
             # Waves too slow to turn within the original context are stretched, fast ones kept, the rest blended.
@@ -106,8 +107,10 @@ class Architecture:
             frequencies = torch.lerp(
                 frequencies / self.rope["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1)
             )
-        angles = torch.arange(length, dtype=torch.float32, device=device)[:, None] * frequencies
-        return torch.stack([angles.cos(), angles.sin()], dim=1)
+        # The angles are rounded to float32, as in transformers. NumPy takes their cosines because PyTorch's first
+        # threaded call of one in a process can be wrong in the fourth digit (pytorch/pytorch#188792).
+        angles = (np.arange(length, dtype=np.float32)[:, None] * frequencies.numpy()).astype(np.float64)
+        return torch.from_numpy(np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)).to(device)
 
 
 def _parse_rope(config: Mapping[str, Any], hybrid: bool) -> dict[str, Any]:
