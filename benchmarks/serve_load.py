@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 import openai
+from harness.workloads import read_conversations
 from prometheus_client.parser import text_string_to_metric_families
 
 Messages = list[dict[str, str]]
@@ -138,7 +139,7 @@ def main() -> int:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for the server")
     options = parser.parse_args()
-    prompts = [json.loads(line)["messages"] for line in options.prompts.read_text().splitlines() if line.strip()]
+    prompts = read_conversations(options.prompts)
 
     # In a process of its own, so that its threads and memory are gone before the server starts.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from draftline import __version__
+from draftline.console import say
 from draftline.errors import DraftlineError, RefusedError
 
 if TYPE_CHECKING:
@@ -160,7 +161,7 @@ def main() -> None:
     try:
         app()  # exits with 130 on Ctrl-C
     except DraftlineError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         sys.exit(2 if isinstance(error, RefusedError) else 1)
 
 

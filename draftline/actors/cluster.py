@@ -19,6 +19,7 @@ import ray
 from ray._private import node, ray_constants, state, worker
 
 from draftline.configs import JobConfig
+from draftline.console import first_line
 from draftline.errors import RefusedError
 
 _PRIVATE_ENVIRONMENT = {
@@ -100,7 +101,7 @@ def _connect(address: str) -> None:
             socket.create_connection((target.hostname, target.port or 0), timeout=_CONNECT_TIMEOUT_S).close()
         _init(address)
     except (OSError, ValueError, RuntimeError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise RefusedError(f"cannot join the Ray cluster at {address} ({cause}); check cluster.address") from None
 
 

@@ -10,7 +10,7 @@ from draftline.engine.prompts import PromptEncoder
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
 
-_PAGE_TOKENS = 32
+_PIECE_TOKENS = 32  # a shorter common prefix saves too little to order rows by
 
 
 @dataclass(slots=True)
@@ -47,17 +47,17 @@ class RowEncoder:
 
 
 def admission_order(requests: Sequence[Request]) -> list[Request]:
-    """Requests that share prompt pages side by side, and of such groups the one with the longest row first.
+    """Requests that share a prefix side by side, and of such groups the one with the longest row first.
 
     Neighbours find each other's pages still cached, and no long row is left to run alone at the end.
     """
-    nodes: dict[tuple[int, tuple[int, ...]], int] = {}  # a trie of whole pages
+    nodes: dict[tuple[int, tuple[int, ...]], int] = {}  # a trie of whole pieces
     longest: dict[int, tuple[int, int]] = {}
     paths = []
     for number, request in enumerate(requests):
         tokens, path, node = request.prompt_token_ids, [], -1
-        for end in range(_PAGE_TOKENS, len(tokens) + 1, _PAGE_TOKENS):
-            node = nodes.setdefault((node, tuple(tokens[end - _PAGE_TOKENS : end])), len(nodes))
+        for end in range(_PIECE_TOKENS, len(tokens) + 1, _PIECE_TOKENS):
+            node = nodes.setdefault((node, tuple(tokens[end - _PIECE_TOKENS : end])), len(nodes))
             path.append(node)
         path.append(-len(requests) + number)  # a leaf of its own, which keeps equals in input order
         length = (-request.decoding.max_tokens, -len(tokens))

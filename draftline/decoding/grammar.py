@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from draftline.configs import DecodingConfig
+from draftline.console import first_line
 from draftline.errors import RefusedError, RowError
 from draftline.models.checkpoint import Checkpoint
 
@@ -75,7 +76,7 @@ class Matcher:
         """A bit for each token, lowest first, set if it may come next."""
         bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():  # its mask would allow EOS, and the row would pass for valid
-            raise RowError("grammar_error", self._matcher.get_error().partition("\n")[0])
+            raise RowError("grammar_error", first_line(self._matcher.get_error()))
         return bits
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from draftline.configs import DecodingConfig, EngineSettings
-from draftline.decoding.grammar import grammar_of
+from draftline.engine.checks import check_decoding
 from draftline.engine.protocol import Engine
 from draftline.engine.vllm.checks import check_vllm, vllm_gaps, vllm_installed
 from draftline.errors import RefusedError
@@ -92,13 +92,10 @@ def _require_native(settings: EngineSettings, decodings: list[DecodingConfig]) -
 
 
 def _require_vllm(settings: EngineSettings, decodings: list[DecodingConfig]) -> None:
-    from draftline.engine.native.checks import check_token_ids
-
     if gaps := vllm_gaps(settings, decodings):
         raise RefusedError(f"vLLM does not support {'; '.join(gaps)}; remove that, or set engine.backend: native")
     if not vllm_installed():
         raise RefusedError("engine.backend is vllm, but vLLM is not installed; run: pip install 'draftline[vllm]'")
     checkpoint = Checkpoint.open(settings.model)
     for decoding in decodings:
-        check_token_ids(decoding, checkpoint)
-        grammar_of(decoding)
+        check_decoding(decoding, checkpoint)

@@ -56,7 +56,7 @@ class PromptEncoder:
             tokens = self._encode_messages([{"role": "user", "content": prompt}])
         elif isinstance(prompt, list) and isinstance(prompt[0], Mapping):
             tokens = self._encode_messages(prompt)
-        elif _is_token_list(prompt):
+        elif is_token_list(prompt):
             tokens = [int(token) for token in prompt]
         else:
             raise _invalid("the prompt must be text, a list of chat messages or a list of token ids")
@@ -78,12 +78,12 @@ class PromptEncoder:
 
     def _encode_continuations(self, given: Any) -> list[list[int]]:
         given = _plain(given)
-        several = isinstance(given, list) and given and not _is_token_list(given)
+        several = isinstance(given, list) and given and not is_token_list(given)
         encoded = []
         for continuation in map(_plain, given if several else [given]):
             if isinstance(continuation, str):
                 tokens = self._tokenize(continuation, special=False)
-            elif _is_token_list(continuation):
+            elif is_token_list(continuation):
                 tokens = [int(token) for token in continuation]
             else:
                 raise _invalid("a continuation must be text or a list of token ids")
@@ -139,7 +139,7 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | list) else value
 
 
-def _is_token_list(value: Any) -> bool:
+def is_token_list(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, Integral) and not isinstance(item, bool) for item in value)
 
 

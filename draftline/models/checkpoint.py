@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.configs import ModelConfig
+from draftline.console import first_line
 from draftline.errors import RefusedError
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -147,8 +148,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             cached = try_to_load_from_cache(name, "config.json", revision=revision)
             if isinstance(cached, str) and not fetches_weights:
                 return Path(cached).parent
-        cause = str(error).strip().partition("\n")[0]
         raise RefusedError(
-            f"the model {name!r} is not a folder, and the hub did not supply it ({cause}); "
+            f"the model {name!r} is not a folder, and the hub did not supply it ({first_line(error)}); "
             "check model.name, model.revision and, for a gated model, HF_TOKEN"
         ) from None

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Valida
 
 from draftline.configs import DecodingConfig
 from draftline.configs.decoding import MAX_TOP_LOGPROBS
+from draftline.engine.prompts import is_token_list
 from draftline.errors import RefusedError
 from draftline.openai_format.errors import ApiError
 
@@ -231,15 +232,11 @@ def _messages(body: _ChatBody) -> list[dict[str, Any]]:
 
 
 def _split_prompts(prompt: Any) -> list[Any]:
-    if isinstance(prompt, str) or _is_token_list(prompt):
+    if isinstance(prompt, str) or is_token_list(prompt):
         return [prompt]
-    if isinstance(prompt, list) and all(isinstance(item, str) or _is_token_list(item) for item in prompt):
+    if isinstance(prompt, list) and all(isinstance(item, str) or is_token_list(item) for item in prompt):
         return prompt
     raise ApiError("prompt must be text, a list of token ids, or a list of either", "prompt")
-
-
-def _is_token_list(value: Any) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)
 
 
 def _row_ids(given: Any, prompts: int) -> list[str]:

@@ -18,6 +18,7 @@ from draftline.actors.cluster import Pool, muted_stderr
 from draftline.actors.worker import Loader, Worker
 from draftline.actors.worker_rows import Row
 from draftline.configs import JobConfig
+from draftline.console import last_line
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.input.chunks import read_staged
 from draftline.pipelines.input.rows import RowReader
@@ -187,8 +188,7 @@ def _outcomes(bundles: Iterator[Any]) -> Iterator[Outcome]:
                         raise (RefusedError if outcome.refused else DraftlineError)(outcome.failure)
                     yield outcome
     except ray.exceptions.RayError as error:
-        cause = str(error).strip().rpartition("\n")[2]
-        raise DraftlineError(f"Ray stopped the job ({cause}); run the same command to resume") from error
+        raise DraftlineError(f"Ray stopped the job ({last_line(error)}); run the same command to resume") from error
 
 
 @contextlib.contextmanager

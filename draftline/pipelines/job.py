@@ -14,6 +14,7 @@ from draftline.actors.worker import Loader
 from draftline.actors.worker_ledger import start_ledger
 from draftline.actors.worker_rows import RowEncoder
 from draftline.configs import JobConfig
+from draftline.console import say
 from draftline.decoding.noise import SAMPLER_VERSION
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.execute import running
@@ -25,7 +26,7 @@ from draftline.pipelines.output.manifest import FORMAT_VERSION, Manifest, Unit, 
 from draftline.pipelines.output.parts import Totals
 from draftline.pipelines.output.report import JobReport
 from draftline.pipelines.plan import choose, describe_plan, pin, refuse_on_any_hardware, survey_input
-from draftline.pipelines.progress import JobProgress, say
+from draftline.pipelines.progress import JobProgress
 from draftline.pipelines.resume import keep_resolved, refuse_changes, refuse_other_sampler
 from draftline.pipelines.storage import Location, StorageError, storage_refusals
 

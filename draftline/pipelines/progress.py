@@ -12,14 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from draftline.actors.worker_ledger import Activity
+from draftline.console import say
 
 # On a small machine every look is time taken from the engine.
 _LOOK_INTERVAL_S = 2
 _LINE_INTERVAL_S = 10
-
-
-def say(*lines: str) -> None:
-    print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
 class JobProgress:

@@ -11,6 +11,7 @@ from draftline.actors.worker import Loader, Worker
 from draftline.actors.worker_ledger import start_ledger
 from draftline.actors.worker_rows import Row, RowEncoder
 from draftline.configs import JobConfig
+from draftline.console import say
 from draftline.errors import RowError
 from draftline.pipelines.execute import actor_pool
 from draftline.pipelines.input.chunks import as_records, record_values
@@ -25,7 +26,6 @@ from draftline.pipelines.input.columns import (
 from draftline.pipelines.input.rows import RowReader, Source
 from draftline.pipelines.output.parts import results_table
 from draftline.pipelines.plan import choose, pin
-from draftline.pipelines.progress import say
 
 _ROWS_PER_BLOCK = 128
 _WAIT_FOR_ACTORS_S = 24 * 3600

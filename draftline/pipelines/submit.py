@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 import draftline
 from draftline.configs import JobConfig
+from draftline.console import first_line, last_line, say
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.shared_paths import local_paths, with_absolute_paths
 
@@ -61,20 +61,20 @@ def submit_job(config: JobConfig, *, address: str, wait: bool = True) -> int:
         if local_paths(config):
             _await_path_check(client, start("draftline.pipelines.shared_paths"))
         job = start("draftline.cli run")
-    _say(f"Submitted {job} to {_shown(url)}")
+    say(f"Submitted {job} to {_shown(url)}")
     if not wait:
         print(job)
         return 0
     try:
         details = _follow(client, job, lambda text: print(text, end="", flush=True))
     except KeyboardInterrupt:
-        _say(f"The job goes on. To stop it: ray job stop --address {_shown(url)} {job}")
+        say(f"The job goes on. To stop it: ray job stop --address {_shown(url)} {job}")
         return _INTERRUPTED
     if details.status == JobStatus.SUCCEEDED:
         return 0
     if details.driver_exit_code in (_REFUSED, _FAILED, _INTERRUPTED):  # its log has said why
         return details.driver_exit_code
-    _say(f"{job} ended as {details.status}: {_first_line(details.message)} The same command resumes it.")
+    say(f"{job} ended as {details.status}: {first_line(details.message)} The same command resumes it.")
     return _INTERRUPTED if details.status == JobStatus.STOPPED else _FAILED
 
 
@@ -111,7 +111,7 @@ def _refusals(url: str) -> Iterator[None]:
     except DraftlineError:
         raise
     except (*_NETWORK_ERRORS, KeyError, ValueError) as error:
-        cause = _first_line(str(error).replace(url.rstrip("/"), _shown(url)))
+        cause = first_line(str(error).replace(url.rstrip("/"), _shown(url)))
         raise RefusedError(
             f"cannot submit to {_shown(url)} ({cause}); --address takes the URL of Ray's dashboard, usually port 8265"
         ) from None
@@ -130,16 +130,16 @@ def _shipment(config: JobConfig) -> Iterator[dict[str, Any]]:
 
 
 def _await_path_check(client: JobSubmissionClient, job: str) -> None:
-    _say("Checking that the cluster's nodes see the local paths")
+    say("Checking that the cluster's nodes see the local paths")
     log: list[str] = []
     details = _follow(client, job, log.append)
     if details.status == JobStatus.SUCCEEDED:
         return
-    last_line = "".join(log).strip().rpartition("\n")[2]
+    ending = last_line("".join(log))
     if details.driver_exit_code == _REFUSED:
-        raise RefusedError(last_line)
+        raise RefusedError(ending)
     raise DraftlineError(
-        f"the cluster could not run Draftline ({last_line or _first_line(details.message)}); "
+        f"the cluster could not run Draftline ({ending or first_line(details.message)}); "
         "its nodes need Draftline's dependencies installed"
     )
 
@@ -174,11 +174,3 @@ def _follow(client: JobSubmissionClient, job: str, show: Callable[[str], None]) 
                     f"lost touch with the cluster; {job} may still run, see `draftline status`"
                 ) from None
         time.sleep(1)
-
-
-def _first_line(text: str | None) -> str:
-    return (text or "").strip().partition("\n")[0]
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

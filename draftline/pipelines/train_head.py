@@ -10,6 +10,7 @@ import rich.progress
 from rich.console import Console
 
 from draftline.configs import DecodingConfig, EngineSettings
+from draftline.console import say
 from draftline.engine.backends import choose_backend, uses_gpu
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
@@ -96,6 +97,6 @@ def _progress() -> Iterator[Progress]:
             bar.update(tasks[phase], completed=done, description=f"{phase}: {note}")
             if bar.disable and (phase, int(done * 10)) not in printed:
                 printed.add((phase, int(done * 10)))
-                print(f"{phase} {min(done, 1):.0%}: {note}", file=sys.stderr, flush=True)
+                say(f"{phase} {min(done, 1):.0%}: {note}")
 
         yield show

@@ -7,7 +7,7 @@ from typing import Any
 from draftline.configs import DecodingConfig, EngineSettings, JobConfig, ServeConfig
 from draftline.decoding.types import Candidate, Request, Result
 from draftline.engine.backends import choose_backend
-from draftline.engine.prompts import PromptEncoder
+from draftline.engine.prompts import PromptEncoder, is_token_list
 from draftline.errors import RefusedError, RowError
 from draftline.models.checkpoint import Checkpoint
 from draftline.openai_format import ApiError, Call, Vocabulary, parse_body
@@ -45,7 +45,7 @@ class Intake:
         logprobs_field = "top_logprobs" if "top_logprobs" in call.fields else "logprobs"
         _at_most(call.logprobs or 0, logprobs_field, limits, "max_top_logprobs")
         _at_most(len(call.prompts), "prompt", limits, "queue_limit", what="the number of prompts")
-        if isinstance(call.continuation, list) and not all(type(item) is int for item in call.continuation):
+        if isinstance(call.continuation, list) and not is_token_list(call.continuation):
             _at_most(len(call.continuation), "continuation", limits, "max_n", what="the number of continuations")
         return call
 

@@ -6,7 +6,6 @@ import logging
 import re
 import signal
 import socket
-import sys
 import time
 from collections.abc import Iterator
 
@@ -20,6 +19,7 @@ from draftline.actors.cluster import ray_session
 from draftline.actors.serve.auth import KEY_VARIABLE, key_digest
 from draftline.actors.serve.deployment import plan_app
 from draftline.configs import JobConfig
+from draftline.console import last_line, say
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 
@@ -36,18 +36,18 @@ def run_server(config: JobConfig, *, host: str = "127.0.0.1", port: int = 8000) 
     """Serve until SIGINT or SIGTERM, then let the requests in flight finish. Call it from the main thread."""
     address = _free_address(host, port)
     if not ipaddress.ip_address(address).is_loopback and key_digest() is None:
-        _say(f"warning: {host} is open to other machines and there is no API key; set {KEY_VARIABLE}")
+        say(f"warning: {host} is open to other machines and there is no API key; set {KEY_VARIABLE}")
     with _signals_interrupt():
         Checkpoint.open(config.model)
         with ray_session(config.cluster.address):
             application, choice = plan_app(config, start_attempts=1)
-            _say(f"Loading {config.model.name} on the {choice.backend} backend ({choice.reason}), in {choice.dtype}")
+            say(f"Loading {config.model.name} on the {choice.backend} backend ({choice.reason}), in {choice.dtype}")
             with _serve_instance(address, port):
                 target = serve.RunTarget(application, name=_APPLICATION, logging_config=_LOGGING)
                 [replicas] = serve.run_many([target], wait_for_applications_running=False)
                 _wait_until_running()
                 with contextlib.suppress(KeyboardInterrupt):
-                    _say(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+                    say(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
                     _watch()
                 _drain(replicas, config.serve.drain_timeout_s)
 
@@ -87,7 +87,7 @@ def _serve_instance(address: str, port: int) -> Iterator[None]:
                 controller_options=_CONTROLLER,
             )
         except (RayError, RuntimeError, TimeoutError) as error:
-            raise DraftlineError(f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}") from None
+            raise DraftlineError(f"Ray Serve did not start: {last_line(error)}") from None
         yield
     finally:
         serve.shutdown()
@@ -115,15 +115,11 @@ def _watch() -> None:
             raise DraftlineError("the endpoint was removed, or its Ray cluster has stopped") from None
         if healthy != (status != ApplicationStatus.UNHEALTHY):
             healthy = not healthy
-            _say("All replicas are healthy again" if healthy else "warning: a replica failed and is being replaced")
+            say("All replicas are healthy again" if healthy else "warning: a replica failed and is being replaced")
 
 
 def _drain(replicas: DeploymentHandle, timeout_s: float) -> None:
-    _say(f"Stopping: requests in flight have {timeout_s:g} s to finish. Signal again to stop now.")
+    say(f"Stopping: requests in flight have {timeout_s:g} s to finish. Signal again to stop now.")
     with contextlib.suppress(TimeoutError, RayServeException):
         replicas.broadcast("drain").results(timeout_s=timeout_s + _STEP_ALLOWANCE_S, return_exceptions=True)
     serve.delete(_APPLICATION)  # lets the last bytes out, whereas `serve.shutdown` kills the proxy at once
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

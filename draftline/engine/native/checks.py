@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from draftline.configs import DecodingConfig, EngineSettings
-from draftline.decoding.grammar import grammar_of
+from draftline.engine.checks import check_decoding
 from draftline.errors import RefusedError
 from draftline.models.architecture import Architecture
 from draftline.models.checkpoint import Checkpoint
@@ -23,10 +23,4 @@ def check_native(settings: EngineSettings, decodings: Iterable[DecodingConfig]) 
             "train one with `draftline train-head` and set model.mtp_head"
         )
     for decoding in decodings:
-        check_token_ids(decoding, checkpoint)
-        grammar_of(decoding)
-
-
-def check_token_ids(decoding: DecodingConfig, checkpoint: Checkpoint) -> None:
-    if max(decoding.logit_bias, default=0) >= checkpoint.vocab_size:
-        raise RefusedError(f"logit_bias names a token id outside 0 to {checkpoint.vocab_size - 1}")
+        check_decoding(decoding, checkpoint)

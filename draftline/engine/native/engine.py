@@ -16,10 +16,10 @@ from draftline.decoding.stops import Stops
 from draftline.decoding.strategies import STRATEGIES, Strategy
 from draftline.decoding.strategies.base import Outcome
 from draftline.decoding.types import Request, Result, Update
+from draftline.engine.checks import checked_matcher
 from draftline.engine.native.cache import Cache
-from draftline.engine.native.checks import check_token_ids
 from draftline.engine.native.scheduler import Chunk, Scheduler
-from draftline.errors import RefusedError, RowError
+from draftline.errors import RowError
 from draftline.models.batch import Batch, upload
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.decoder import Decoder, Pass
@@ -62,11 +62,7 @@ class NativeEngine:
         self._counts = Counter(dict.fromkeys(_COUNTERS, 0))
 
     def add(self, request: Request) -> None:
-        try:
-            check_token_ids(request.decoding, self._parts.checkpoint)
-            matcher = self._grammars.start(request.decoding)
-        except RefusedError as error:
-            raise RowError("invalid_row", str(error)) from None
+        matcher = checked_matcher(request.decoding, self._parts.checkpoint, self._grammars)
         stops = Stops(request, self._parts.checkpoint)
         self._scheduler.add(STRATEGIES[request.decoding.strategy](request, stops, matcher))
 

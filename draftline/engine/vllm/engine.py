@@ -6,13 +6,14 @@ from collections import Counter, defaultdict
 
 import torch
 
-from draftline.configs import EngineSettings
+from draftline.configs import DecodingConfig, EngineSettings
 from draftline.decoding.grammar import Grammars
 from draftline.decoding.types import Delta, Request, Result, Update
+from draftline.engine.checks import checked_matcher
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
 from draftline.engine.vllm.checks import vllm_gaps
 from draftline.engine.vllm.rows import Output, Row, SampledTrack, Track
-from draftline.errors import RefusedError, RowError
+from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
 
 
@@ -32,13 +33,11 @@ class VllmEngine:
         self._rows: dict[Request, Row] = {}
         self._in_flight: dict[str, Track] = {}
         self._counters: Counter[str] = Counter(prompt_tokens=0, cached_prompt_tokens=0, generated_tokens=0)
+        self._warm_up()
 
     def add(self, request: Request) -> None:
         self._check(request)
-        try:
-            matcher = self._grammars.start(request.decoding)
-        except RefusedError as error:
-            raise RowError("invalid_row", str(error)) from None
+        matcher = checked_matcher(request.decoding, self._checkpoint, self._grammars)
         row = self._rows[request] = Row(request, self._checkpoint, self._client.max_length, matcher)
         try:
             for track in row.tracks:
@@ -92,6 +91,15 @@ class VllmEngine:
 
     def close(self) -> None:
         self._client.close()
+
+    def _warm_up(self) -> None:
+        """vLLM compiles its logprob code on first use, for one row and again for several. That belongs to loading."""
+        for tokens in (2, 4):
+            self.add(Request("", [0], DecodingConfig(max_tokens=tokens, temperature=0, ignore_eos=True)))
+        while self.busy:
+            self.step()
+        for counters in (self._counters, self._client.counters):
+            counters.subtract(counters.copy())
 
     def _check(self, request: Request) -> None:
         gaps = vllm_gaps(self._settings, [request.decoding])

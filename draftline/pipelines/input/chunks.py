@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from draftline.configs import InputConfig
+from draftline.console import first_line
 from draftline.errors import RefusedError
 from draftline.pipelines.input.columns import Template, find_column, id_candidates, id_text, prompt_candidates
 from draftline.pipelines.input.csv_records import read_csv
@@ -61,7 +62,7 @@ class FileReader:
             except (pa.ArrowException, OSError, UnicodeError, OverflowError, csv.Error) as error:
                 if isinstance(error, PermissionError | FileNotFoundError) or getattr(error, "errno", None):
                     raise
-                cause = str(error).strip().partition("\n")[0]
+                cause = first_line(error)
                 raise RefusedError(f"{self._file.name} is corrupt ({cause}); replace it or leave it out") from None
 
     def _detect_format(self) -> str:

@@ -32,6 +32,11 @@ def positional_id(name: str, index: int) -> str:
     return f"{name}:{index + 1}"
 
 
+def place_name(name: str, file_format: str, line: int) -> str:
+    """Where the user can find a record."""
+    return f"{name} {'row' if file_format == 'parquet' else 'line'} {line}"
+
+
 class RowReader:
     def __init__(self, config: JobConfig) -> None:
         self._config = config
@@ -42,13 +47,11 @@ class RowReader:
         """The rows of `chunk`, which starts at the file's record number `start`, and their `input` column."""
         records = chunk["record"].combine_chunks()
         values = record_values(records)
-        place = "row" if source.format == "parquet" else "line"
         rows = []
         columns = zip(*(chunk[name].to_pylist() for name in ("id", "line", "error")), values, strict=True)
         for index, (own_id, line, error, record) in enumerate(columns, start):
-            row = Row(
-                own_id or positional_id(source.name, index), f"{source.name} {place} {line}", self._config.decoding
-            )
+            origin = place_name(source.name, source.format, line)
+            row = Row(own_id or positional_id(source.name, index), origin, self._config.decoding)
             if record is None or (source.id_column and not own_id):
                 row.error = _invalid(error or f"its {source.id_column} is empty, or is neither text nor a number")
             else:

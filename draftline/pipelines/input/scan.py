@@ -15,7 +15,7 @@ from draftline.configs import DecodingConfig, JobConfig
 from draftline.errors import RefusedError, RowError
 from draftline.pipelines.input.chunks import FileReader, chunk_name, write_chunk
 from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.rows import RowReader, batch_call, positional_id
+from draftline.pipelines.input.rows import RowReader, batch_call, place_name, positional_id
 from draftline.pipelines.input.schema import ColumnTypes, add_types
 from draftline.pipelines.storage import Location
 
@@ -82,10 +82,9 @@ def refuse_repeated_ids(scans: Sequence[FileScan], config: JobConfig) -> None:
         hits = np.isin(np.frombuffer(scan.id_hashes, np.uint64), suspects)
         if not hits.any():
             continue
-        unit = "row" if scan.format == "parquet" else "line"
         for row_id, line in itertools.compress(_ids_and_lines(scan, config), hits):
             if len(places[row_id]) < 2:
-                places[row_id].append(f"{scan.file.name} {unit} {line}")
+                places[row_id].append(place_name(scan.file.name, scan.format, line))
     examples = [f"{row_id[:80]!r} ({' and '.join(found)})" for row_id, found in places.items() if len(found) > 1]
     if examples:
         raise RefusedError(

@@ -6,16 +6,17 @@ import hashlib
 import itertools
 import json
 import math
-import sys
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from draftline.console import say
 from draftline.decoding.types import Candidate, Result
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.openai_format import CHAT_URL, Call, Reply, Vocabulary, parse_body
+from draftline.openai_format.logprobs import finite
 from draftline.pipelines.input.rows import batch_call
 from draftline.pipelines.input.schema import json_columns
 from draftline.pipelines.output.folder import OutputFolder
@@ -48,7 +49,7 @@ def export_results(output: str, to: str, file_format: str) -> None:
             f"the job is incomplete, so {target} holds only {report.rows_done:,} of {report.rows_total:,} input rows; "
             "finish the job and export again"
         )
-    print(f"Wrote {count:,} lines to {target}", file=sys.stderr)
+    say(f"Wrote {count:,} lines to {target}")
 
 
 def _read_rows(folder: OutputFolder, unit: Unit) -> list[Line]:
@@ -98,17 +99,17 @@ class _BatchLines:
 def _encode(line: Line) -> bytes:
     with contextlib.suppress(ValueError):
         return f"{json.dumps(line, ensure_ascii=False, allow_nan=False, default=_as_text)}\n".encode()
-    return f"{json.dumps(_finite(line), ensure_ascii=False, default=_as_text)}\n".encode()
+    return f"{json.dumps(_as_json(line), ensure_ascii=False, default=_as_text)}\n".encode()
 
 
-def _finite(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """JSON has no infinity or NaN. Minus infinity, a possible logprob, is written as OpenAI writes it."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [_as_json(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        return -9999.0 if value < 0 else None
+        return finite(value) if value < 0 else None
     return value
 
 

@@ -1,0 +1,30 @@
+"""Timing a whole job on a workload's prompts."""
+
+import contextlib
+import json
+import sys
+import tempfile
+from itertools import cycle
+from pathlib import Path
+
+import draftline
+
+
+def numbered(conversations: list, rows: int) -> list:
+    """Repeats the conversations as often as needed. Numbering keeps the repeats out of the prefix cache."""
+    return [
+        [{**first, "content": f"Question {number + 1}. {first['content']}"}, *rest]
+        for number, (first, *rest) in zip(range(rows), cycle(conversations))
+    ]
+
+
+def time_job(settings: dict, conversations: list) -> tuple[float, int]:
+    """The job's seconds, start-up aside, and its generated tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "rows.jsonl")
+        rows = ({"id": number, "messages": messages} for number, messages in enumerate(conversations))
+        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        files = {"input": {"paths": source}, "output": settings.get("output", {}) | {"path": f"{folder}/out"}}
+        with contextlib.redirect_stdout(sys.stderr):
+            report = draftline.run_job(draftline.JobConfig.parse(settings | files))
+    return report.seconds, report.generated_tokens
