@@ -1,9 +1,11 @@
+import os
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("tests.engines")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests run side by side, and spinning threads would starve them
 
 # For the tests' own S3 server, so that no client looks for real credentials.
 FAKE_AWS = {
@@ -12,6 +14,14 @@ FAKE_AWS = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist a file's tests stay together, and one process runs all the files that use the shared Ray."""
+    on_ray = {item.path for item in items if "ray_cluster" in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path in on_ray else item.path.stem))
 
 
 @pytest.fixture(scope="session")
