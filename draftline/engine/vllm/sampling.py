@@ -13,6 +13,7 @@ _RESHAPING = (
     *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+_PLAIN = DecodingConfig()
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ def sampling_logprobs(decoding: DecodingConfig, token_logprobs: list[float]) -> 
     """vLLM reports one distribution, and we ask for the model's own. The sampled one is known only in two cases."""
     if decoding.temperature == 0:
         return [0.0] * len(token_logprobs)
-    defaults = DecodingConfig.model_fields
-    reshaped = any(getattr(decoding, key) != defaults[key].default for key in (*_RESHAPING, "min_tokens"))
+    reshaped = any(getattr(decoding, key) != getattr(_PLAIN, key) for key in (*_RESHAPING, "min_tokens"))
     return None if reshaped or decoding.constrained else list(token_logprobs)
 
 
