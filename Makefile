@@ -3,8 +3,9 @@ BIN := .venv/bin
 VLLM_PYTHON := .venv-vllm/bin/python
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+PYTEST := -m pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
-.PHONY: install install-vllm model demo lint test test-vllm
+.PHONY: install install-vllm model kernels demo lint test test-vllm
 
 install: .venv/.installed
 
@@ -28,6 +29,10 @@ model: install
 	$(BIN)/python -c "from draftline.configs import ModelConfig; from draftline.models.checkpoint import Checkpoint; \
 	Checkpoint.open(ModelConfig(name='$(MODEL)'), weights=True)"
 
+# Loading a model compiles the CPU kernels. Done first, it is done once and not by each test process.
+kernels: model
+	$(BIN)/python -c "import draftline; draftline.LLM('$(MODEL)', engine={'device': 'cpu'})"
+
 demo: install
 	$(BIN)/draftline run configs/demo.yaml
 
@@ -37,11 +42,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint model
-	$(BIN)/pytest $(PYTEST_ARGS)
+test: lint kernels
+	$(BIN)/python $(PYTEST)
 
 # The install compiles nothing, so let the first import cache its bytecode for the many processes that follow.
 test-vllm: export PYTHONDONTWRITEBYTECODE :=
+# Its numba is another version, and the two would keep replacing each other's kernels.
+test-vllm: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-vllm/numba
 test-vllm: install-vllm model
 	$(VLLM_PYTHON) -c "import vllm"
-	$(VLLM_PYTHON) -m pytest tests/conformance $(PYTEST_ARGS)
+	$(VLLM_PYTHON) $(PYTEST) tests/conformance

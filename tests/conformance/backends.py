@@ -13,6 +13,10 @@ CONTEXT = 256
 TOLERANCE = 1e-3
 needs_vllm = pytest.mark.skipif(not vllm_installed(), reason="vLLM is not installed; `make test-vllm` runs this")
 BACKENDS = ["native", pytest.param("vllm", marks=needs_vllm)]
+VLLM_ENVIRONMENT = {
+    "TORCH_COMPILE_DISABLE": "1",  # even in eager mode it would spend most of a minute compiling its sampler
+    "OMP_NUM_THREADS": "1",  # or its rotary table can be inexact (pytorch/pytorch#188792)
+}
 SCHEMA = {
     "type": "object",
     "properties": {

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from tests.conformance.backends import BACKENDS, CONTEXT, open_llm, oracle_for
+from tests.conformance.backends import BACKENDS, CONTEXT, VLLM_ENVIRONMENT, open_llm, oracle_for
 
 
 @pytest.fixture(scope="session")
@@ -18,8 +18,7 @@ def oracle(model):
 
 @pytest.fixture(scope="session", params=BACKENDS)
 def backend(request):
-    # Even in eager mode vLLM would spend most of a minute compiling parts of its sampler.
-    with mock.patch.dict(os.environ, {"TORCH_COMPILE_DISABLE": "1"} if request.param == "vllm" else {}):
+    with mock.patch.dict(os.environ, VLLM_ENVIRONMENT if request.param == "vllm" else {}):
         yield request.param
 
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from tests.conformance.backends import engine_section, needs_vllm
+from tests.conformance.backends import VLLM_ENVIRONMENT, engine_section, needs_vllm
 
 pytestmark = needs_vllm
 
@@ -23,14 +23,13 @@ pytestmark = needs_vllm
 def start(model, tmp_path):
     """Starts a `draftline` command on vLLM. Whatever it leaves running is ended."""
     settings = tmp_path / "settings.yaml"
-    decoding = {"temperature": 0, "max_tokens": 8}
-    settings.write_text(yaml.safe_dump({"model": model, "engine": engine_section("vllm"), "decoding": decoding}))
+    sections = {"decoding": {"temperature": 0, "max_tokens": 8}, "cluster": {"cpus_per_actor": 1}}
+    settings.write_text(yaml.safe_dump({"model": model, "engine": engine_section("vllm"), **sections}))
     started = []
 
     def command(name, *arguments):
-        environment = os.environ | {"TORCH_COMPILE_DISABLE": "1"}
         line = [sys.executable, "-m", "draftline.cli", name, settings, *map(str, arguments)]
-        started.append(psutil.Popen(line, env=environment, stdin=subprocess.DEVNULL))
+        started.append(psutil.Popen(line, env=os.environ | VLLM_ENVIRONMENT, stdin=subprocess.DEVNULL))
         return started[-1]
 
     yield command
