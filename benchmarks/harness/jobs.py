@@ -1,6 +1,7 @@
 """Timing a whole job on a workload's prompts."""
 
 import contextlib
+import copy
 import json
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from itertools import cycle
 from pathlib import Path
 
 import draftline
+from draftline.configs.job import assign
 
 
 def numbered(conversations: list, rows: int) -> list:
@@ -20,11 +22,13 @@ def numbered(conversations: list, rows: int) -> list:
 
 def time_job(settings: dict, conversations: list) -> tuple[float, int]:
     """The job's seconds, start-up aside, and its generated tokens."""
+    settings = copy.deepcopy(settings)
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "rows.jsonl")
         rows = ({"id": number, "messages": messages} for number, messages in enumerate(conversations))
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        files = {"input": {"paths": source}, "output": settings.get("output", {}) | {"path": f"{folder}/out"}}
+        assign(settings, "input.paths", source)
+        assign(settings, "output.path", f"{folder}/out")
         with contextlib.redirect_stdout(sys.stderr):
-            report = draftline.run_job(draftline.JobConfig.parse(settings | files))
+            report = draftline.run_job(draftline.JobConfig.parse(settings))
     return report.seconds, report.generated_tokens
