@@ -35,11 +35,13 @@ def choose_backend(settings: EngineSettings, decodings: Iterable[DecodingConfig]
     """Resolve `auto`, or refuse what the backend cannot honour. Loads no weights."""
     backend, wanted = settings.engine.backend, list(decodings)
     check_vllm(settings)
+    reason = "set by engine.backend"
     if backend == "auto":
         backend, reason = _choose_for_auto(settings, wanted, on_gpu)
+    elif backend == "vllm":
+        _require_vllm(settings, wanted, on_gpu)
     else:
-        (_require_vllm if backend == "vllm" else _require_native)(settings, wanted)
-        reason = "set by engine.backend"
+        _require_native(settings, wanted)
     if backend == "vllm":
         reason += "; the reproducibility promise does not hold on vLLM"
     elif settings.engine.vllm_args:
@@ -71,16 +73,16 @@ def _choose_for_auto(settings: EngineSettings, decodings: list[DecodingConfig], 
     if not vllm_installed():
         _require_native(settings, decodings)
         return "native", "vLLM is not installed" if on_gpu else "there is no GPU"
-    gaps = "; ".join(vllm_gaps(settings, decodings))
+    gaps = "; ".join(vllm_gaps(settings, decodings, on_gpu=on_gpu))
     if on_gpu and not gaps:
-        _require_vllm(settings, decodings)
+        _require_vllm(settings, decodings, on_gpu)
         return "vllm", "vLLM is installed, there is a GPU, and it covers these settings"
     try:
         _require_native(settings, decodings)
     except RefusedError as refusal:
         if gaps:
             raise RefusedError(f"{refusal} (and vLLM does not support {gaps})") from None
-        _require_vllm(settings, decodings)
+        _require_vllm(settings, decodings, on_gpu)
         return "vllm", f"the native engine refused ({refusal})"
     return "native", f"vLLM does not support {gaps}" if on_gpu else "there is no GPU"
 
@@ -91,8 +93,8 @@ def _require_native(settings: EngineSettings, decodings: list[DecodingConfig]) -
     check_native(settings, decodings)
 
 
-def _require_vllm(settings: EngineSettings, decodings: list[DecodingConfig]) -> None:
-    if gaps := vllm_gaps(settings, decodings):
+def _require_vllm(settings: EngineSettings, decodings: list[DecodingConfig], on_gpu: bool) -> None:
+    if gaps := vllm_gaps(settings, decodings, on_gpu=on_gpu):
         raise RefusedError(f"vLLM does not support {'; '.join(gaps)}; remove that, or set engine.backend: native")
     if not vllm_installed():
         raise RefusedError("engine.backend is vllm, but vLLM is not installed; run: pip install 'draftline[vllm]'")

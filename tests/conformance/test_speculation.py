@@ -5,11 +5,13 @@ import json
 import jsonschema
 import pytest
 
+from draftline.errors import RefusedError
 from tests.conformance.backends import SCHEMA, only, open_llm, oracle_for
 from tests.tiny import SMOL
 
 PROMPT = "one two three four five six seven eight, one two three four five six seven eight, one two three"
 MISLEADING = "The capital of France is Paris. The capital of Italy is Rome. The capital of"
+EXAMPLES = '{"name": "Ada", "pets": [{"kind": "cat", "age": 3}]}\n' * 2
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +42,23 @@ def test_stops_and_max_tokens_cut_an_accepted_draft(llm):
     assert (cut.text, cut.finish_reason) == (" four five six", "length")
 
 
-def test_structured_rows_validate_under_speculation(llm):
-    example = {"name": "Ada", "pets": [{"kind": "cat", "age": 3}]}
-    (result,) = llm.generate([f"{json.dumps(example)}\n" * 2], n=3, temperature=0.7, json_schema=SCHEMA, max_tokens=80)
+def assert_valid_with_drafts_accepted(result):
     assert result.accepted_tokens > 0
     for candidate in result.candidates:
         assert candidate.finish_reason == "stop"
         jsonschema.validate(json.loads(candidate.text), SCHEMA)
         assert candidate.token_logprobs == oracle_for(SMOL).logprobs(candidate.prompt_token_ids, candidate.token_ids)
+
+
+def test_structured_rows_validate_under_speculation(llm):
+    (result,) = llm.generate([EXAMPLES], temperature=0, json_schema=SCHEMA, max_tokens=80)
+    assert_valid_with_drafts_accepted(result)
+
+
+def test_sampled_rows_are_right_or_refused(backend, llm):
+    settings = {"n": 3, "temperature": 0.7, "json_schema": SCHEMA, "max_tokens": 80}
+    if backend == "native":
+        assert_valid_with_drafts_accepted(llm.generate([EXAMPLES], **settings)[0])
+        return
+    with pytest.raises(RefusedError, match="speculation on CPU at a temperature above 0"):
+        llm.generate([EXAMPLES], **settings)

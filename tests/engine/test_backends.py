@@ -66,6 +66,17 @@ def test_speculation_on_vllm(choose, tiny):
         choose(speculation={"method": "off"}, vllm_args={"speculative_config": {"method": "ngram"}})
 
 
+@pytest.mark.parametrize(
+    "drafting", [{"speculation": {"method": "lookup"}}, {"vllm_args": {"speculative_config": {"method": "ngram"}}}]
+)
+def test_vllm_on_cpu_speculates_only_when_greedy(choose, drafting):
+    assert choose({"temperature": 1}, backend="vllm", **drafting).backend == "vllm"
+    assert choose({"temperature": 0}, backend="vllm", on_gpu=False, **drafting).backend == "vllm"
+    assert choose({"strategy": "score"}, backend="vllm", on_gpu=False, **drafting).backend == "vllm"
+    with pytest.raises(RefusedError, match="speculation on CPU at a temperature above 0"):
+        choose({"temperature": 1}, backend="vllm", on_gpu=False, **drafting)
+
+
 def test_auto_takes_vllm_for_a_model_that_only_it_supports(choose, tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "other")
     config = json.loads((folder / "config.json").read_text())

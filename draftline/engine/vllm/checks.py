@@ -26,9 +26,11 @@ def check_vllm(settings: EngineSettings) -> None:
         raise RefusedError("give speculation.method or engine.vllm_args.speculative_config, not both")
 
 
-def vllm_gaps(settings: EngineSettings, decodings: Iterable[DecodingConfig]) -> list[str]:
+def vllm_gaps(settings: EngineSettings, decodings: Iterable[DecodingConfig], *, on_gpu: bool) -> list[str]:
     """The settings that vLLM would refuse, ignore or give another meaning."""
-    gaps = [*_engine_gaps(settings), *(gap for decoding in decodings for gap in _decoding_gaps(settings, decoding))]
+    gaps = list(_engine_gaps(settings))
+    for decoding in decodings:
+        gaps += _decoding_gaps(settings, decoding, on_gpu)
     return list(dict.fromkeys(gaps))
 
 
@@ -40,7 +42,7 @@ def _engine_gaps(settings: EngineSettings) -> Iterator[str]:
         yield "speculation.method: mtp on a checkpoint with no MTP head"
 
 
-def _decoding_gaps(settings: EngineSettings, decoding: DecodingConfig) -> Iterator[str]:
+def _decoding_gaps(settings: EngineSettings, decoding: DecodingConfig, on_gpu: bool) -> Iterator[str]:
     if decoding.strategy == "beam":
         yield "strategy: beam"
     if decoding.strategy == "score":
@@ -56,6 +58,9 @@ def _decoding_gaps(settings: EngineSettings, decoding: DecodingConfig) -> Iterat
     speculation = speculative_config(settings) or {}
     if speculation and (decoding.logit_bias or (decoding.temperature and decoding.min_p)):
         yield "min_p or logit_bias with speculation"
+    if speculation and decoding.temperature and not on_gpu:
+        # It would check drafts at a temperature read from uninitialised memory (vllm-project/vllm#55005).
+        yield "speculation on CPU at a temperature above 0"
     lookup_length = speculation.get("num_speculative_tokens") if speculation.get("method") == "ngram" else None
     if decoding.prompt_lookup_num_tokens not in (None, lookup_length):
         yield "prompt_lookup_num_tokens for single rows (set it under speculation)"

@@ -19,7 +19,7 @@ from draftline.models.checkpoint import Checkpoint
 
 class VllmEngine:
     def __init__(self, settings: EngineSettings, *, on_gpu: bool) -> None:
-        self._settings = settings
+        self._settings, self._on_gpu = settings, on_gpu
         self._checkpoint = Checkpoint.open(settings.model, weights=True)
         arguments = engine_arguments(settings, self._checkpoint, on_gpu=on_gpu)
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -102,7 +102,7 @@ class VllmEngine:
             counters.subtract(counters.copy())
 
     def _check(self, request: Request) -> None:
-        gaps = vllm_gaps(self._settings, [request.decoding])
+        gaps = vllm_gaps(self._settings, [request.decoding], on_gpu=self._on_gpu)
         if request.logits_processor or request.stop_condition:
             gaps.append("logits_processor or stop_condition")
         if gaps:
