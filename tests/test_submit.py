@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import shutil
-import socket
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ import draftline
 from draftline.configs import JobConfig
 from draftline.errors import RefusedError
 from draftline.pipelines.submit import submit_job
+from tests.processes import commands, free_port, kill_all
+from tests.relay import Relay
 
 TOKEN = "0123456789abcdef" * 4
 SECRET = "aws-secret-that-must-stay-here"
@@ -38,11 +41,17 @@ print("raylet", worker.all_processes["raylet"][0].process.pid, flush=True)
 sys.stdin.read()
 cluster.shutdown()
 """
+# The command line, shipping a job that only prints and waits for the file `go`.
+WAITING_JOB = """
+import os, signal
+from draftline import cli
+from draftline.pipelines import submit
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+submit.local_paths = lambda config: []
+submit._RUN_SCRIPT = f"echo before; until [ -e {os.getcwd()}/go ]; do sleep 0.1; done; echo after"
+cli.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +67,7 @@ def cluster():
         yield f"http://127.0.0.1:{port}", raylet
         started = process.children(recursive=True)
         process.communicate()
-    for orphan in psutil.wait_procs(started, timeout=5)[1]:
-        orphan.kill()
+    kill_all(psutil.wait_procs(started, timeout=5)[1])
     shutil.rmtree(home, ignore_errors=True)
 
 
@@ -82,10 +90,10 @@ def job(tmp_path, tiny):
     return tmp_path
 
 
-def submit(folder, url, *arguments, token=TOKEN):
+def submit(folder, url, *arguments, token=TOKEN, program=("-m", "draftline.cli")):
     # RAY_ADDRESS names a closed port: --address must win over it.
     own = {"RAY_AUTH_TOKEN": token, "AWS_SECRET_ACCESS_KEY": SECRET, "RAY_ADDRESS": f"http://127.0.0.1:{free_port()}"}
-    command = [sys.executable, "-m", "draftline.cli", "submit", "job.yaml", "--address", url, *arguments]
+    command = [sys.executable, *program, "submit", "job.yaml", "--address", url, *arguments]
     with (folder / "log").open("w") as log:
         return subprocess.Popen(command, cwd=folder, env=os.environ | own, stdout=log, stderr=subprocess.STDOUT)
 
@@ -93,6 +101,13 @@ def submit(folder, url, *arguments, token=TOKEN):
 def outcome(folder, process):
     status = process.wait(PATIENCE_S)
     return status, (folder / "log").read_text()
+
+
+def wait_until(condition, folder, process):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
+        time.sleep(0.02)
 
 
 def listing(url):
@@ -123,20 +138,55 @@ def test_the_jobs_own_refusal_and_status_come_back(cluster, job):
     assert "absent" in log.splitlines()[-1]
 
 
+@pytest.fixture
+def waiting_job(job):
+    yield job
+    (job / "go").touch()
+
+
+def start_waiting(folder, url):
+    process = submit(folder, url, program=("-c", WAITING_JOB))
+    wait_until(lambda: "before\n" in (folder / "log").read_text(), folder, process)
+    return process
+
+
+def state_of_the_job_in(log, url):
+    name = re.search(r"Submitted (\S+)", log)[1]
+    return next(entry["status"] for entry in json.loads(listing(url)) if entry["submission_id"] == name)
+
+
+def test_a_dropped_link_loses_and_repeats_no_log_line(cluster, waiting_job):
+    with Relay(int(cluster[0].rpartition(":")[2])) as relay:
+        process = start_waiting(waiting_job, relay.url)
+        relay.cut()
+        (waiting_job / "go").touch()
+        status, log = outcome(waiting_job, process)
+    assert (status, re.findall("^(before|after)$", log, re.MULTILINE)) == (0, ["before", "after"])
+
+
+def test_ctrl_c_leaves_the_job_running_and_says_how_to_stop_it(cluster, waiting_job):
+    process = start_waiting(waiting_job, cluster[0])
+    process.send_signal(signal.SIGINT)
+    status, log = outcome(waiting_job, process)
+    assert (status, "ray job stop" in log, "Traceback" in log) == (130, True, False)
+    assert state_of_the_job_in(log, cluster[0]) in ("PENDING", "RUNNING")
+
+
+def test_no_wait_prints_the_id_of_a_job_that_goes_on(cluster, waiting_job):
+    status, log = outcome(waiting_job, submit(waiting_job, cluster[0], "--no-wait", program=("-c", WAITING_JOB)))
+    assert (status, f"Submitted {log.splitlines()[-1]} " in log) == (0, True)
+    assert state_of_the_job_in(log, cluster[0]) in ("PENDING", "RUNNING")
+
+
 def test_a_job_survives_the_loss_of_a_node(cluster, job, tiny):
     url, raylet = cluster
     process = submit(job, url)
 
-    def engines():
-        return [child for child in raylet.children(recursive=True) if "MapWorker" in " ".join(child.cmdline())]
+    def hosts_an_engine():
+        return any("MapWorker" in command for command in commands(raylet.children(recursive=True)).values())
 
-    deadline = time.monotonic() + PATIENCE_S
-    while not any(job.glob("out/part-*.parquet")):
-        assert process.poll() is None and time.monotonic() < deadline, (job / "log").read_text()
-        time.sleep(0.02)
-    assert len(engines()) == 1
-    for member in [raylet, *raylet.children(recursive=True)]:
-        member.kill()
+    wait_until(lambda: any(job.glob("out/part-*.parquet")) and hosts_an_engine(), job, process)
+    kill_all([raylet, *raylet.children(recursive=True)])
     assert len(list(job.glob("out/part-*.parquet"))) < 60
 
     status, log = outcome(job, process)

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import pytest
 import yaml
 
 from tests.conformance.backends import VLLM_ENVIRONMENT, engine_section, needs_vllm
+from tests.processes import alive, free_port, kill_all, read_each
 
 pytestmark = needs_vllm
 
@@ -35,8 +35,7 @@ def start(model, tmp_path):
     yield command
     for process in started:
         if process.poll() is None:
-            for member in (*process.children(recursive=True), process):
-                member.kill()
+            kill_all([*process.children(recursive=True), process])
 
 
 def test_a_job_runs_on_vllm(start, oracle, tmp_path):
@@ -56,8 +55,7 @@ def test_a_job_runs_on_vllm(start, oracle, tmp_path):
 
 
 def test_serve_answers_on_vllm_and_leaves_no_process(start, oracle):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     server = start("serve", "--port", port)
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
     asked = {"model": served_model(client, server), "temperature": 0, "max_tokens": 8}
@@ -75,12 +73,12 @@ def test_serve_answers_on_vllm_and_leaves_no_process(start, oracle):
     reply = client.chat.completions.create(messages=messages, response_format=response_format, **asked)
     assert json.loads(reply.choices[0].message.content) in ("a", "b")
 
-    vllm_processes = [child for child in server.children(recursive=True) if child.name().startswith("VLLM::")]
+    names = read_each(server.children(recursive=True), psutil.Process.name)
+    vllm_processes = [child for child, name in names.items() if name.startswith("VLLM::")]
     assert vllm_processes
     server.send_signal(signal.SIGINT)
     server.wait()
-    _, alive = psutil.wait_procs(vllm_processes, timeout=60)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert alive(psutil.wait_procs(vllm_processes, timeout=60)[1]) == []
 
 
 def served_model(client, server):

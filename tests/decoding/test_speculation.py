@@ -1,6 +1,8 @@
 import random
 from array import array
 from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,6 +27,13 @@ VARIED = [
     {"regex": "(a{1,3}b){8}"},
     {"strategy": "beam", "num_beams": 3},
 ]
+
+
+@pytest.fixture
+def no_clock(monkeypatch):
+    """Draft lengths follow the costs that a test scripts, and not how busy the machine is."""
+    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+    monkeypatch.setattr("draftline.decoding.drafters.mtp.time", SimpleNamespace(perf_counter=count(step=0.5).__next__))
 
 
 def copying(text, **decoding):
@@ -53,7 +62,7 @@ def test_the_index_finds_the_longest_repeated_suffix(tokens, stride):
     ("architecture", "method", "adaptive"),
     [("llama", "lookup", False), ("qwen3_5", "lookup", False), ("qwen3_5", "mtp", False), ("qwen3_5", "auto", True)],
 )
-def test_speculation_changes_no_token_and_no_score(tiny, architecture, method, adaptive, pages):
+def test_speculation_changes_no_token_and_no_score(tiny, architecture, method, adaptive, pages, no_clock):
     folder, rng = tiny(architecture, loud=True), random.Random(0)
     prefix = rng.choices([*LOUD, 1, 2], k=45)
     requests = [request(prefix + rng.choices(LOUD, k=i), str(i), max_tokens=60, **own) for i, own in enumerate(VARIED)]
@@ -90,15 +99,13 @@ def test_drafts_stop_at_max_tokens_and_at_eos(tiny):
 
 
 @pytest.mark.parametrize(("seconds", "speculates"), [(lambda tokens: 20 + tokens / 10, True), (float, False)])
-def test_drafts_are_made_only_when_steps_have_room(tiny, seconds, speculates, monkeypatch):
-    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+def test_drafts_are_made_only_when_steps_have_room(tiny, seconds, speculates, no_clock):
     engine = NativeEngine(replace(make_parts(tiny(), method="lookup"), cost=StepCost(seconds, 64)))
     [result] = run(engine, copying("the quick brown fox", max_tokens=100))
     assert result.accepted_tokens > 80 if speculates else result.drafted_tokens == 0
 
 
-def test_drafting_fades_when_it_keeps_failing(tiny, monkeypatch):
-    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+def test_drafting_fades_when_it_keeps_failing(tiny, no_clock):
     engine = NativeEngine(replace(make_parts(tiny("qwen3_5"), method="auto"), cost=StepCost(lambda n: 4 + n, 64)))
     drafted = [
         run(engine, request([1], seed=seed, temperature=5, ignore_eos=True))[0].drafted_tokens for seed in (0, 1)

@@ -11,6 +11,7 @@ import pytest
 from draftline import DraftlineError, RefusedError
 from draftline.pipelines.output.report import read_report
 from tests.pipelines.engines import Trivial, expected_tokens
+from tests.processes import commands, read_each
 
 
 def assert_whole(bench, rows):
@@ -36,9 +37,10 @@ def test_interrupted_then_killed_then_raced_a_job_still_has_each_row_once(bench,
     private = bench.start(**settings)
     bench.wait_until(lambda: len(bench.parts()) == 3)
     family = psutil.Process(private.pid).children(recursive=True)
-    listening = {link.laddr.ip for member in family for link in member.net_connections() if link.status == "LISTEN"}
+    sockets = read_each(family, psutil.Process.net_connections).values()
+    listening = {link.laddr.ip for links in sockets for link in links if link.status == "LISTEN"}
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert not any("dashboard.py" in " ".join(member.cmdline()) for member in family)  # it would call cloud metadata
+    assert not any("dashboard.py" in command for command in commands(family).values())  # it would call cloud metadata
     private.send_signal(signal.SIGINT)
     printed = private.communicate()[0]
     assert private.returncode == 130

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -14,15 +13,12 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.processes import free_port
+
 KEY = "sk-test-0123456789"
 MODEL = "tiny"
 PATIENCE_S = 240
 QUICK_TO_LOAD = {"speculation": {"method": "off"}, "engine": {"kv_cache_gib": 0.05}}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_for(condition):

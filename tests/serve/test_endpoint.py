@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
-import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -14,12 +13,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import draftline
+from tests.processes import alive
 from tests.serve.support import KEY, MODEL, PATIENCE_S, serve_command, wait_for
 from tests.tiny import EOS, VOCAB, make_checkpoint, make_tokenizer
 
 TOKENIZER = make_tokenizer()
 IMPOSSIBLE = TOKENIZER.convert_tokens_to_ids("~")
-CONTEXT = 8192
+CONTEXT = 65_536  # a request that fills it outlasts any test
 MESSAGES = [{"role": "user", "content": "Name a colour"}]
 SYSTEM = "Be brief"
 LONG = {"ignore_eos": True}
@@ -57,16 +57,9 @@ def endpoint(model, tmp_path_factory):
         children = process.children(recursive=True)
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE_S) == 0
-    wait_for(lambda: not any(map(is_alive, children)))
+    wait_for(lambda: not alive(children))
     assert [line.split()[0] for line in log.read_text().splitlines()] == ["Loading", "Serving", "Stopping:"]
     assert KEY not in log.read_text()
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def distributions(oracle, tokens):

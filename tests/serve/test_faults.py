@@ -11,8 +11,9 @@ from ray import serve
 
 from draftline.actors.serve.deployment import plan_app
 from draftline.configs import JobConfig
+from tests.processes import free_port
 from tests.serve.faulty import FaultyEngine
-from tests.serve.support import MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, free_port, wait_for
+from tests.serve.support import MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, wait_for
 
 QUEUE_LIMIT = 8
 LONG = {"ignore_eos": True}

@@ -11,8 +11,9 @@ from draftline.actors.serve import build_app, launch
 from draftline.actors.serve.deployment import plan_app
 from draftline.configs import JobConfig, ServeConfig
 from draftline.errors import DraftlineError, RefusedError
+from tests.processes import free_port
 from tests.serve.faulty import FaultyEngine
-from tests.serve.support import MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, free_port, serve_command
+from tests.serve.support import MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, serve_command
 
 
 def test_sigterm_lets_a_stream_finish(ray_cluster, tiny, tmp_path):
