@@ -102,7 +102,7 @@ def test_eos_ends_a_row_but_not_before_min_tokens(llm, oracle):
     assert at_once.token_logprobs == oracle.logprobs(PROMPT, [EOS])
     later = only(llm.generate([PROMPT], min_tokens=7, **settings))
     assert (later.token_ids.index(EOS), later.finish_reason) == (7, "stop")
-    ignored = only(llm.generate([PROMPT], ignore_eos=True, **settings))
+    ignored = only(llm.generate([PROMPT], ignore_eos=True, min_tokens=4, **settings))
     assert (ignored.token_ids, ignored.text, ignored.finish_reason) == ([EOS] * 8, "", "length")
 
 

@@ -57,6 +57,8 @@ def test_what_vllm_lacks_sends_auto_to_native_and_is_refused_on_vllm(choose, dec
 def test_speculation_on_vllm(choose, tiny):
     assert choose({"logit_bias": {1: 2}}).backend == "vllm"
     assert choose({"logit_bias": {1: 2}}, speculation={"method": "lookup"}).backend == "native"
+    assert choose({"min_tokens": 4}, speculation={"method": "lookup"}).backend == "native"
+    assert choose({"min_tokens": 4, "ignore_eos": True}, speculation={"method": "lookup"}).backend == "vllm"
     assert choose(model={"name": tiny("qwen3_5")}, speculation={"method": "mtp"}).backend == "vllm"
     with pytest.raises(RefusedError, match="no MTP head"):
         choose(backend="vllm", speculation={"method": "mtp"})

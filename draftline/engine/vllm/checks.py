@@ -58,6 +58,8 @@ def _decoding_gaps(settings: EngineSettings, decoding: DecodingConfig, on_gpu: b
     speculation = speculative_config(settings) or {}
     if speculation and (decoding.logit_bias or (decoding.temperature and decoding.min_p)):
         yield "min_p or logit_bias with speculation"
+    if speculation and decoding.min_tokens and not decoding.ignore_eos:
+        yield "min_tokens with speculation"  # the token after a fully accepted draft would still ban EOS
     if speculation and decoding.temperature and not on_gpu:
         # It would check drafts at a temperature read from uninitialised memory (vllm-project/vllm#55005).
         yield "speculation on CPU at a temperature above 0"

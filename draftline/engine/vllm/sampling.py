@@ -32,7 +32,7 @@ def to_sample(request: Request, index: int, *, max_tokens: int, eos_token_ids: f
         "logit_bias": decoding.logit_bias or None,
         "seed": _sample_seed(decoding.seed, request.id, index),
         "max_tokens": max_tokens,
-        "min_tokens": min(decoding.min_tokens, max_tokens),
+        "min_tokens": 0 if decoding.ignore_eos else min(decoding.min_tokens, max_tokens),  # there it only bans EOS
         "ignore_eos": decoding.ignore_eos,
         "stop_token_ids": sorted(eos_token_ids),
         "logprobs": decoding.top_logprobs,
