@@ -5,7 +5,7 @@ import transformers
 
 import draftline
 from draftline.configs import DecodingConfig
-from tests.engines import assert_beams_match, assert_scores_match
+from tests.engines import assert_beams_match, assert_scores_match, make_engine, request, run
 from tests.tiny import SMOL
 
 QUESTIONS = ["Name three rivers.", "Repeat this exactly: the tide came in and the tide went out.", "Say hi 🙂"]
@@ -42,4 +42,8 @@ def test_samples_are_the_same_with_lookup_and_alone(llm):
 def test_beams_equal_transformers(llm, width, penalty, early_stopping):
     settings = {"strategy": "beam", "num_beams": width, "n": 2, "max_tokens": 14}
     settings |= {"length_penalty": penalty, "early_stopping": early_stopping}
-    assert_beams_match(SMOL, llm.generate(CHATS[2:], **settings)[0], DecodingConfig.parse(settings))
+    [result] = llm.generate(CHATS[2:], **settings)
+    assert_beams_match(SMOL, result, DecodingConfig.parse(settings))
+    cramped = make_engine(SMOL, pages=width)
+    assert run(cramped, request(result.prompt_token_ids, **settings))[0].candidates == result.candidates
+    assert cramped.stats()["preemptions"] > 0
