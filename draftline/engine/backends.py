@@ -75,14 +75,14 @@ def _choose_for_auto(settings: EngineSettings, decodings: list[DecodingConfig], 
         return "native", "vLLM is not installed" if on_gpu else "there is no GPU"
     gaps = "; ".join(vllm_gaps(settings, decodings, on_gpu=on_gpu))
     if on_gpu and not gaps:
-        _require_vllm(settings, decodings, on_gpu)
+        _check_decodings(settings, decodings)
         return "vllm", "vLLM is installed, there is a GPU, and it covers these settings"
     try:
         _require_native(settings, decodings)
     except RefusedError as refusal:
         if gaps:
             raise RefusedError(f"{refusal} (and vLLM does not support {gaps})") from None
-        _require_vllm(settings, decodings, on_gpu)
+        _check_decodings(settings, decodings)
         return "vllm", f"the native engine refused ({refusal})"
     return "native", f"vLLM does not support {gaps}" if on_gpu else "there is no GPU"
 
@@ -98,6 +98,10 @@ def _require_vllm(settings: EngineSettings, decodings: list[DecodingConfig], on_
         raise RefusedError(f"vLLM does not support {'; '.join(gaps)}; remove that, or set engine.backend: native")
     if not vllm_installed():
         raise RefusedError("engine.backend is vllm, but vLLM is not installed; run: pip install 'draftline[vllm]'")
+    _check_decodings(settings, decodings)
+
+
+def _check_decodings(settings: EngineSettings, decodings: list[DecodingConfig]) -> None:
     checkpoint = Checkpoint.open(settings.model)
     for decoding in decodings:
         check_decoding(decoding, checkpoint)
