@@ -55,7 +55,7 @@ class Trivial(Loader):
 
     control: Path
     actors: int = 1
-    """Loading waits for this many processes."""
+    """No row gets a result until this many processes have been given rows."""
     refuse: bool = False
 
     def checkpoint(self, config):
@@ -65,8 +65,6 @@ class Trivial(Loader):
         if self.refuse:
             raise RefusedError("this model cannot be loaded")
         self.log("loads", os.getpid())
-        while len(self.read("loads")) < self.actors:
-            time.sleep(0.05)
         return ScriptedEngine(self)
 
     def signalled(self, name):
@@ -78,7 +76,11 @@ class Trivial(Loader):
 
     def read(self, name):
         path = self.control / name
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []  # the last may be half-written
+        return [json.loads(line) for line in lines]
+
+    def all_actors_have_rows(self):
+        return self.actors == 1 or len({process for _, process in self.read("rows")}) >= self.actors
 
 
 class ScriptedEngine:
@@ -97,7 +99,7 @@ class ScriptedEngine:
     def step(self):
         going = self._loader.signalled("go") or (self._finished < 3 and self._loader.signalled("three-may-go"))
         request = next((each for each, prompt in self._prompts.items() if going or b"WAIT" not in prompt), None)
-        if request is None:
+        if request is None or not self._loader.all_actors_have_rows():
             time.sleep(0.05)
             return []
         prompt = self._prompts.pop(request)

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import threading
 from dataclasses import dataclass
 
 import psutil
@@ -66,17 +67,19 @@ class FailingDisk(Trivial):
 
     def engine(self, config):
         sync = os.fsync
+        turn = threading.Lock()  # parts are written side by side, and each write needs a number of its own
 
         def failing_sync(descriptor):
-            self.log("writes", None)
-            count = len(self.read("writes"))
-            if count == 1:
-                raise OSError(errno.EIO, "I/O error")
-            if count == 2:
-                os.ftruncate(descriptor, 100)
-                os._exit(9)
-            if count > 3:
-                raise OSError(errno.ENOSPC, "No space left on device")
+            with turn:
+                self.log("writes", None)
+                count = len(self.read("writes"))
+                if count == 1:
+                    raise OSError(errno.EIO, "I/O error")
+                if count == 2:
+                    os.ftruncate(descriptor, 100)
+                    os._exit(9)
+                if count > 3:
+                    raise OSError(errno.ENOSPC, "No space left on device")
             sync(descriptor)
 
         os.fsync = failing_sync

@@ -27,15 +27,19 @@ class FaultyS3:
 
     def __init__(self):
         self._moto = DomainDispatcherApplication(create_backend_app)
+        self._counting = threading.Lock()
         self.fail("", 0, 0)
 
     def fail(self, pattern, status, count):
         self._pattern, self._status, self.failures_left = pattern, status, count
 
     def __call__(self, environ, start_response):
-        if not (self.failures_left and re.match(self._pattern, f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}")):
+        matches = bool(re.match(self._pattern, f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}"))
+        with self._counting:
+            fails = matches and self.failures_left > 0
+            self.failures_left -= fails
+        if not fails:
             return self._moto(environ, start_response)
-        self.failures_left -= 1
         Request(environ).get_data()
         code = {503: "SlowDown", 403: "AccessDenied"}[self._status]
         body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
