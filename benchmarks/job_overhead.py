@@ -17,7 +17,7 @@ from harness.jobs import numbered, time_job
 from harness.workloads import read_conversations
 
 import draftline
-from draftline.configs.job import apply_assignments
+from draftline.configs.settings_file import apply_assignments
 
 
 def time_llm(settings: dict, conversations: list) -> tuple[float, int]:

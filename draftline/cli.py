@@ -144,7 +144,8 @@ def train_head(
 
 def _settings(config: Path | None, assignments: list[str] | None, flags: dict[str, Any]) -> "JobConfig":
     """The file, then the flags, then `--set`."""
-    from draftline.configs.job import JobConfig, apply_assignments, assign, read_yaml
+    from draftline.configs import JobConfig
+    from draftline.configs.settings_file import apply_assignments, assign, read_yaml
 
     values = read_yaml(config) if config else {}
     for dotted, value in flags.items():

@@ -9,7 +9,7 @@ from itertools import cycle
 from pathlib import Path
 
 import draftline
-from draftline.configs.job import assign
+from draftline.configs.settings_file import assign
 
 
 def numbered(conversations: list, rows: int) -> list:

@@ -1,8 +1,10 @@
 """Validated settings."""
 
+from draftline.configs.cluster import ClusterConfig
 from draftline.configs.decoding import DecodingConfig
 from draftline.configs.engine import EngineConfig, EngineSettings, ModelConfig, SpeculationConfig
-from draftline.configs.job import ClusterConfig, InputConfig, JobConfig, OutputConfig
+from draftline.configs.input import InputConfig
+from draftline.configs.job import JobConfig, OutputConfig
 from draftline.configs.serve import ServeConfig
 
 __all__ = [

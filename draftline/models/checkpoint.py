@@ -3,17 +3,15 @@
 import hashlib
 import json
 import os
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from draftline.configs import ModelConfig
-from draftline.console import first_line
 from draftline.errors import RefusedError
+from draftline.models.hub import DESCRIPTION_FILES, download
 
-_DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _FINGERPRINT_BYTES = 4096
 
 
@@ -30,7 +28,7 @@ class Checkpoint:
         folder = Path(model.name).expanduser()
         commit = None
         if not folder.is_dir():
-            folder = _download(model.name, model.revision, weights)
+            folder = download(model.name, model.revision, weights)
             commit = folder.name
         if not (folder / "config.json").is_file():
             raise RefusedError(f"{model.name} has no config.json; model.name takes a hub id or a checkpoint folder")
@@ -86,7 +84,7 @@ class Checkpoint:
         if self.commit:
             return self.commit
         digest = hashlib.sha256(self.weights_fingerprint.encode())
-        for path in sorted({path for pattern in _DESCRIPTION_FILES for path in self.folder.glob(pattern)}):
+        for path in sorted({path for pattern in DESCRIPTION_FILES for path in self.folder.glob(pattern)}):
             digest.update(path.name.encode() + path.read_bytes())
         return f"local-{digest.hexdigest()[:32]}"
 
@@ -127,28 +125,3 @@ class Checkpoint:
             return dict(json.loads((self.folder / name).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise RefusedError(f"cannot read {name} of {self.model.name}: {error}") from None
-
-
-@cache
-def _download(name: str, revision: str | None, weights: bool) -> Path:
-    """The hub is asked once in a process, so a branch that moves cannot change the model under it."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    fetches_weights = False
-    if weights:
-        described = _download(name, revision, False)
-        revision, fetches_weights = described.name, not any(described.glob("*.safetensors"))
-    patterns = _DESCRIPTION_FILES + (["model*.safetensors"] if weights else [])
-    try:
-        with nullcontext() if fetches_weights else disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:
-        with suppress(ValueError):  # offline, a cache that transformers filled may lack only files that we never read
-            cached = try_to_load_from_cache(name, "config.json", revision=revision)
-            if isinstance(cached, str) and not fetches_weights:
-                return Path(cached).parent
-        raise RefusedError(
-            f"the model {name!r} is not a folder, and the hub did not supply it ({first_line(error)}); "
-            "check model.name, model.revision and, for a gated model, HF_TOKEN"
-        ) from None

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftline import JobConfig, run_job
-from draftline.configs.job import assign
+from draftline.configs.settings_file import assign
 from tests.pipelines.engines import Trivial, write_model
 
 ROOT = Path(__file__).parents[2]

@@ -1,0 +1,12 @@
+"""Where a job runs."""
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from draftline.configs.section import Section
+
+
+class ClusterConfig(Section):
+    address: str | None = None
+    actors: PositiveInt | None = None
+    gpus_per_actor: NonNegativeFloat | None = None
+    cpus_per_actor: PositiveFloat | None = None
