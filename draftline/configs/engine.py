@@ -14,13 +14,27 @@ class ModelConfig(Section):
     name: str = Field(min_length=1)
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Literal["none", "int8"] = "none"
     max_length: int | None = Field(None, ge=2)
     mtp_head: str | None = None
+    adapter: str | None = Field(None, min_length=1)
+    """A PEFT LoRA: a folder, a hub id, or a hub id followed by `@revision`."""
+    config_overrides: dict[str, Any] = Field(default_factory=dict)
 
-    @field_validator("name", "mtp_head", mode="before")
+    @field_validator("name", "mtp_head", "adapter", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _null_is_none(cls, value: Any) -> Any:
+        return "none" if value is None else value
+
+    @field_validator("config_overrides", mode="before")
+    @classmethod
+    def _null_is_empty(cls, value: Any) -> Any:
+        return {} if value is None else value
 
 
 class SpeculationConfig(Section):
@@ -47,6 +61,8 @@ class EngineConfig(Section):
     device: str = "auto"
     kv_cache_gib: PositiveFloat | None = None
     max_sequences: PositiveInt = 256
+    reproducible: bool = True
+    cuda_graphs: bool = False
     vllm_args: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("device")
@@ -65,3 +81,5 @@ class EngineSettings(Section):
     speculation: SpeculationConfig = SpeculationConfig()
     gpus: PositiveInt = 1
     """How many GPUs share the model, by tensor parallelism."""
+    memory_share: float = Field(1.0, gt=0, le=1)
+    """The fraction of the device's memory that is this engine's, when several share one GPU."""
