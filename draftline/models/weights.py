@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
 
 
 class Weights:
@@ -15,6 +16,10 @@ class Weights:
         # Multimodal checkpoints nest the language model one level deeper. Their vision weights are never read.
         self._readers = {name.replace("model.language_model.", "model.", 1): read for name, read in readers.items()}
         self._unread = set(self._readers)
+
+    @classmethod
+    def open(cls, checkpoint: Checkpoint) -> "Weights":
+        return cls.from_files(checkpoint.weight_files)
 
     @classmethod
     def from_files(cls, paths: Iterable[Path]) -> "Weights":
