@@ -1,5 +1,6 @@
 """Where a job's rows come from, and how each becomes a prompt."""
 
+import json
 import os
 from typing import Any, Literal, Self
 
@@ -10,20 +11,69 @@ from draftline.configs.section import Section
 
 class InputConfig(Section):
     paths: list[str] = Field(default_factory=list)
-    format: Literal["auto", "parquet", "jsonl", "json", "csv", "tsv", "openai-batch"] = "auto"
+    format: Literal["auto", "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "openai-batch"] = "auto"
+    encoding: str = "auto"
+    delimiter: str = "auto"
+    sheet: str | None = None
     prompt_column: str | None = None
+    context_column: str | None = "auto"
+    """Joined to the prompt after a blank line. `auto` is `input` or `context`, beside an `instruction` column."""
     id_column: str | None = None
     template: str | None = None
     system: str | None = None
     chat: bool | Literal["auto"] = "auto"
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs_column: str | None = "chat_template_kwargs"
+    tools: list[dict[str, Any]] | None = None
+    tools_column: str | None = "tools"
+    final_assistant: Literal["reply", "drop", "continue"] | None = None
+    special_tokens: Literal["text", "parse"] = "text"
     continuation_column: str = "continuation"
     on_too_long: Literal["error", "truncate"] = "error"
+    truncation: Literal["messages", "tokens"] = "messages"
+    """What `on_too_long: truncate` drops from a conversation: its oldest content, or its oldest tokens of any kind."""
 
     @field_validator("paths", mode="before")
     @classmethod
     def _paths_as_text(cls, value: Any) -> Any:
         paths = value if isinstance(value, list | tuple) else [value]
         return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
+
+    @field_validator("encoding", mode="before")
+    @classmethod
+    def _known_encoding(cls, value: Any) -> Any:
+        name = "auto" if value is None else str(value)  # YAML reads the code page 1250 as a number
+        try:
+            return name if name == "auto" or "a".encode(name) else value
+        except (LookupError, ValueError):
+            raise ValueError("unknown encoding; give one such as utf-8, cp1250 or shift_jis") from None
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _one_character(cls, value: Any) -> Any:
+        value = "auto" if value is None else "\t" if value in ("tab", "\\t") else value
+        if value != "auto" and not (isinstance(value, str) and len(value) == 1 and value not in '"\r\n'):
+            raise ValueError("give one character other than a quote or a line break, or `tab`")
+        return value
+
+    @field_validator("sheet", mode="before")
+    @classmethod
+    def _sheet_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, int) else value
+
+    @field_validator("chat_template_kwargs", "tools")
+    @classmethod
+    def _as_stored(cls, value: Any) -> Any:
+        """As the manifest will hold it, so that a resume finds no change."""
+        try:
+            return json.loads(json.dumps(value))
+        except (TypeError, RecursionError):
+            raise ValueError("give only values that JSON can hold") from None
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _null_is_empty(cls, value: Any) -> Any:
+        return {} if value is None else value
 
     @model_validator(mode="after")
     def _one_prompt_source(self) -> Self:
