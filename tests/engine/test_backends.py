@@ -24,7 +24,9 @@ NATIVE_ONLY = [
 
 @pytest.fixture
 def choose(tiny, monkeypatch):
-    def choice(decoding=None, *, installed=True, on_gpu=True, model=None, speculation=None, gpus=1, **engine):
+    def choice(
+        decoding=None, *, installed=True, on_gpu=True, bfloat16=True, model=None, speculation=None, gpus=1, **engine
+    ):
         monkeypatch.setattr(backends, "vllm_installed", lambda: installed)
         values = {
             "model": {"name": tiny(), **(model or {})},
@@ -32,7 +34,9 @@ def choose(tiny, monkeypatch):
             "speculation": speculation,
             "gpus": gpus,
         }
-        return backends.choose_backend(EngineSettings.parse(values), [DecodingConfig.parse(decoding)], on_gpu=on_gpu)
+        return backends.resolve(
+            EngineSettings.parse(values), [DecodingConfig.parse(decoding)], backends.Hardware(on_gpu, bfloat16)
+        )
 
     return choice
 
@@ -41,8 +45,39 @@ def test_auto_takes_vllm_only_when_installed_and_on_a_gpu(choose):
     chosen = choose()
     assert (chosen.backend, chosen.dtype) == ("vllm", "bfloat16")
     assert "reproducibility promise does not hold" in chosen.reason
-    assert choose(installed=False) == backends.Choice("native", "bfloat16", "vLLM is not installed")
-    assert choose(on_gpu=False) == backends.Choice("native", "float32", "there is no GPU")
+    chosen = choose(installed=False)
+    assert (chosen.backend, chosen.dtype, chosen.reason) == ("native", "bfloat16", "vLLM is not installed")
+    chosen = choose(on_gpu=False)
+    assert (chosen.backend, chosen.dtype, chosen.reason) == ("native", "float32", "there is no GPU")
+
+
+def test_the_device_is_pinned_and_a_missing_gpu_never_means_the_cpu(choose, monkeypatch):
+    assert choose(on_gpu=False).settings.engine.device == "cpu"
+    planned = choose(installed=False).settings
+    assert planned.engine.device == "cuda"
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    with pytest.raises(RefusedError, match=r"sees 0 GPUs.*driver supports CUDA 13.0"):
+        backends.require_device(planned.engine.device)
+
+
+def test_vllm_takes_float16_on_a_gpu_without_bfloat16(choose):
+    assert choose(bfloat16=False).dtype == "float16"
+    assert choose(bfloat16=False, model={"dtype": "float32"}).dtype == "float32"
+
+
+def test_resolved_settings_check_a_row_without_opening_the_model_again(choose, tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen3_5"), tmp_path / "model")
+    resolved = choose(model={"name": folder}, speculation={"method": "mtp"})
+    shutil.rmtree(folder)
+    resolved.check(DecodingConfig(temperature=0.7))
+    with pytest.raises(RefusedError, match="vLLM does not support a temperature"):
+        resolved.check(DecodingConfig(temperature=2.5))
+
+
+def test_more_logit_biases_than_vllm_has_room_for_are_refused(choose):
+    with pytest.raises(RefusedError, match="1,024 logit_bias"):
+        choose({"logit_bias": dict.fromkeys(range(1025), 1)}, backend="vllm")
 
 
 @pytest.mark.parametrize(("decoding", "named"), NATIVE_ONLY)

@@ -12,6 +12,7 @@ from draftline.models.checkpoint import Checkpoint
 
 _TEMPERATURES = (0.01, 2.0)
 _MAX_PENALTY = 2.0
+_MAX_LOGIT_BIASES = 1024  # more would kill its GPU runner, and every row with it
 
 
 @cache
@@ -30,7 +31,7 @@ def vllm_gaps(settings: EngineSettings, decodings: Iterable[DecodingConfig], *, 
     """The settings that vLLM would refuse, ignore or give another meaning."""
     gaps = list(_engine_gaps(settings))
     for decoding in decodings:
-        gaps += _decoding_gaps(settings, decoding, on_gpu)
+        gaps += decoding_gaps(settings, decoding, on_gpu=on_gpu)
     return list(dict.fromkeys(gaps))
 
 
@@ -42,11 +43,13 @@ def _engine_gaps(settings: EngineSettings) -> Iterator[str]:
         yield "speculation.method: mtp on a checkpoint with no MTP head"
 
 
-def _decoding_gaps(settings: EngineSettings, decoding: DecodingConfig, on_gpu: bool) -> Iterator[str]:
+def decoding_gaps(settings: EngineSettings, decoding: DecodingConfig, *, on_gpu: bool) -> Iterator[str]:
     if decoding.strategy == "beam":
         yield "strategy: beam"
     if decoding.strategy == "score":
         return
+    if len(decoding.logit_bias) > _MAX_LOGIT_BIASES:
+        yield f"more than {_MAX_LOGIT_BIASES:,} logit_bias entries"
     if decoding.no_repeat_ngram_size:
         yield "no_repeat_ngram_size"
     if decoding.temperature and not _TEMPERATURES[0] <= decoding.temperature <= _TEMPERATURES[1]:
