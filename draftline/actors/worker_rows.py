@@ -1,11 +1,13 @@
 """A job's row on its way into the engine."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from draftline.configs import DecodingConfig, InputConfig
 from draftline.decoding.types import Request, Result
+from draftline.engine.chat.options import ChatOptions
 from draftline.engine.prompts import PromptEncoder
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
@@ -24,6 +26,8 @@ class Row:
     verbatim: bool = False
     """Text gets no chat template, whatever `input.chat` says."""
     error: RowError | None = None
+    chat: ChatOptions = field(default_factory=ChatOptions)
+    """The row's own, which go on top of the job's."""
 
     def failed(self, code: str, message: str) -> Result:
         return Result.failed(self.id, RowError(code, f"{self.origin}: {message}"))
@@ -44,6 +48,12 @@ class RowEncoder:
             return encoder.request(row.id, row.prompt, row.decoding, row.continuation)
         except RowError as error:
             return row.failed(error.code, error.message)
+
+    def finish(self, request: Request | None, result: Result) -> Result:
+        """The engine's result with its chat columns. `request` is None for a row that never reached the engine."""
+        if request is None or request.conversation is None or result.error_code:
+            return result
+        return replace(result, prompt_messages=json.dumps(request.conversation.messages, ensure_ascii=False))
 
 
 def admission_order(requests: Sequence[Request]) -> list[Request]:

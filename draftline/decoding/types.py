@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from draftline.configs import DecodingConfig
 from draftline.errors import RowError
@@ -13,6 +13,42 @@ if TYPE_CHECKING:
 FinishReason = Literal["stop", "length", "scored"]
 LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
 StopCondition = Callable[[list[int]], bool]
+
+
+class ToolCall(TypedDict):
+    name: str
+    arguments: str
+    """JSON text."""
+
+
+class _Matrix:
+    """An optional field that reads as a list of lists, but may hold an array until it is first read.
+
+    As Python objects, 1,000 top tokens at every position take nine times the memory.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, holder: object, owner: type | None = None) -> Any:
+        if holder is None:
+            return None  # the field's default
+        if hasattr(value := vars(holder)[self._name], "tolist"):
+            value = vars(holder)[self._name] = value.tolist()
+        return value
+
+    def __set__(self, holder: object, value: Any) -> None:
+        vars(holder)[self._name] = value
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What the chat template was given."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    may_call: bool = True
+    """False under `tool_choice: none`, where nothing in the reply counts as a call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +62,9 @@ class Request:
     stream: bool = False
     logits_processor: LogitsProcessor | None = None
     stop_condition: StopCondition | None = None
+    conversation: Conversation | None = None
+    notes: tuple[str, ...] = ()
+    """Warnings about the prompt, worded alike for every row so that a run can give each once."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +82,16 @@ class Candidate:
     finish_reason: FinishReason
     prompt_token_ids: list[int]
     prompt_logprobs: list[float] | None = None
-    top_token_ids: list[list[int]] | None = None
-    top_logprobs: list[list[float]] | None = None
+    top_token_ids: _Matrix = _Matrix()
+    top_logprobs: _Matrix = _Matrix()
+    reasoning: str | None = None
+    content: str | None = None
+    """The answer, without thinking or tool calls. Left out, it is `text`."""
+    tool_calls: list[ToolCall] | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None:
+            object.__setattr__(self, "content", self.text)
 
 
 @dataclass(frozen=True)
@@ -57,12 +104,17 @@ class Result:
     error_message: str | None = None
     prompt_token_ids: list[int] = field(default_factory=list)
     # With both `prompt_logprobs` and `top_logprobs`: entry j-1 holds the best tokens for prompt position j.
-    prompt_top_token_ids: list[list[int]] | None = None
-    prompt_top_logprobs: list[list[float]] | None = None
+    prompt_top_token_ids: _Matrix = _Matrix()
+    prompt_top_logprobs: _Matrix = _Matrix()
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     verified_steps: int = 0
     """How many times a candidate was extended: generated tokens over this is tokens per step."""
+    error_field: str | None = None
+    """The setting or input at fault, where one is."""
+    prompt_messages: str | None = None
+    """The messages given to the chat template, as JSON text."""
+    notes: tuple[str, ...] = ()
 
     @property
     def error(self) -> str | None:
@@ -81,8 +133,8 @@ class Delta:
     text: str
     token_ids: list[int]
     token_logprobs: list[float]
-    top_token_ids: list[list[int]] | None = None
-    top_logprobs: list[list[float]] | None = None
+    top_token_ids: _Matrix = _Matrix()
+    top_logprobs: _Matrix = _Matrix()
     finish_reason: FinishReason | None = None
 
 

@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from draftline.configs import DecodingConfig
-from draftline.decoding.types import Request
+from draftline.decoding.types import Conversation, Request
 from draftline.errors import RefusedError, RowError
 from draftline.models.checkpoint import Checkpoint
 
@@ -35,7 +35,7 @@ class PromptEncoder:
         """Raises `RowError` with `invalid_row` or `prompt_too_long`. `continuation` is for scoring only."""
         tokens = self.encode(prompt)
         if decoding.strategy != "score":
-            return Request(row_id, self._fit(tokens, room=1), decoding)
+            return Request(row_id, self._fit(tokens, room=1), decoding, conversation=self._conversation(prompt))
         if continuation is None:
             if len(tokens) < 2:
                 raise _invalid("scoring a prompt by itself needs at least two tokens")
@@ -62,7 +62,11 @@ class PromptEncoder:
             raise _invalid("the prompt must be text, a list of chat messages or a list of token ids")
         return self._checked(tokens, "prompt")
 
-    def _encode_messages(self, given: list[Any]) -> list[int]:
+    def _conversation(self, prompt: Any) -> Conversation | None:
+        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and self._chat else _plain(prompt)
+        return Conversation(self._messages(prompt)) if isinstance(prompt[0], Mapping) else None
+
+    def _messages(self, given: list[Any]) -> list[dict[str, Any]]:
         if not self._has_template:
             raise _invalid(f"the prompt is a list of messages, but {self.checkpoint.model.name} has no chat template")
         messages = [_clean_message(number, message) for number, message in enumerate(given, 1)]
@@ -70,6 +74,10 @@ class PromptEncoder:
             raise _invalid("every message is empty")
         if self._system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._system})
+        return messages
+
+    def _encode_messages(self, given: list[Any]) -> list[int]:
+        messages = self._messages(given)
         try:
             text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except Exception as error:  # a template may raise anything

@@ -3,13 +3,14 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
 from draftline.configs import DecodingConfig
 from draftline.configs.decoding import MAX_TOP_LOGPROBS
+from draftline.engine.chat.options import ChatOptions
 from draftline.engine.prompts import is_token_list
 from draftline.errors import RefusedError
 from draftline.openai_format.errors import ApiError
@@ -70,6 +71,7 @@ class Call:
     echo: bool
     stream: bool
     include_usage: bool
+    options: ChatOptions = field(default_factory=ChatOptions)
 
     @property
     def scores_prompt(self) -> bool:
@@ -255,6 +257,6 @@ def _blame(error: RefusedError, fields: frozenset[str]) -> ApiError:
     for word in re.findall(r"\w+", str(error)):
         if word in fields and word in _SETTINGS:
             return ApiError(str(error), word)
-        if (field := _FIELD_OF_SETTING.get(word)) in fields:
-            return ApiError(f"{field}: {error}", field)
+        if (param := _FIELD_OF_SETTING.get(word)) in fields:
+            return ApiError(f"{param}: {error}", param)
     return ApiError(str(error))
