@@ -1,21 +1,43 @@
 """Errors whose message is written for the user: it names the cause and the remedy."""
 
+MAX_MESSAGE_CHARACTERS = 400
+
+
+def shortened(text: object, limit: int = MAX_MESSAGE_CHARACTERS) -> str:
+    """For a message that quotes a user's value or a library's error. It keeps the end, where a remedy is."""
+    text = str(text)
+    tail = limit // 4
+    return text if len(text) <= limit else f"{text[: limit - tail - 3]}...{text[-tail:]}"
+
 
 class DraftlineError(Exception):
     """A failure while work was running."""
+
+    field: str | None = None
+    """The setting or input field at fault, if there is one. Callers read this, and never search the message."""
 
 
 class RefusedError(DraftlineError, ValueError):
     """The settings, the model or the input were refused before any generation."""
 
+    def __init__(self, message: str = "", field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
 
 class RowError(DraftlineError):
     """One row cannot be served. It becomes an error row, and its neighbours go on."""
 
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
+    def __init__(self, code: str, message: str, field: str | None = None) -> None:
         self.code = code
-        self.message = message
+        self.message = shortened(message)
+        self.field = field
+        super().__init__(code, self.message)
+
+    @classmethod
+    def invalid(cls, refusal: RefusedError) -> "RowError":
+        """A refusal of one row's own settings."""
+        return cls("invalid_row", str(refusal), refusal.field)
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
 
+from draftline.configs.limits import MAX_DRAFT_TOKENS, MAX_TOP_LOGPROBS, check_limits
 from draftline.configs.section import Section
-from draftline.errors import RefusedError
+from draftline.errors import RefusedError, shortened
 
-MAX_TOP_LOGPROBS = 1000
-MAX_DRAFT_TOKENS = 64
+__all__ = ["MAX_DRAFT_TOKENS", "MAX_TOP_LOGPROBS", "DecodingConfig"]
 
 _CONSTRAINTS = ("json_schema", "regex", "choices")
 _NOT_FOR_STRATEGY = {
@@ -31,6 +31,7 @@ class DecodingConfig(Section):
     n: PositiveInt = 1
     max_tokens: PositiveInt = 256
     min_tokens: NonNegativeInt = 0
+    max_thinking_tokens: NonNegativeInt | None = None
     temperature: float = Field(1.0, ge=0)
     top_k: int = Field(0, ge=0, lt=2**31)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -44,6 +45,7 @@ class DecodingConfig(Section):
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     stop_token_sequences: list[Annotated[list[NonNegativeInt], Field(min_length=1)]] = Field(default_factory=list)
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     num_beams: PositiveInt = 4
     length_penalty: float = Field(1.0, ge=-20, le=20)
     early_stopping: bool | Literal["never"] = False
@@ -52,11 +54,39 @@ class DecodingConfig(Section):
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     choices: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
+    constrain_reasoning: bool = False
+    """Whether the constraint holds from the first token, which leaves the model no room to reason."""
     prompt_lookup_num_tokens: int | None = Field(None, ge=1, le=MAX_DRAFT_TOKENS)
+    _tool_grammar: str | None = PrivateAttr(None)
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        """A row's or request's settings. The limits come first, since validating a huge value is itself costly."""
+        if isinstance(values, Mapping):
+            check_limits(cls.resolve_aliases(values))
+        decoding = super().parse(values)
+        decoding.check_limits()  # numbers and schemas may have come as text
+        return decoding
+
+    def check_limits(self) -> None:
+        """Not part of validation, so that a stored job opens whatever its settings were."""
+        check_limits({key: getattr(self, key) for key in self.model_fields_set})
 
     @property
     def constrained(self) -> bool:
-        return any(getattr(self, key) is not None for key in _CONSTRAINTS)
+        return self._tool_grammar is not None or any(getattr(self, key) is not None for key in _CONSTRAINTS)
+
+    @property
+    def tool_grammar(self) -> str | None:
+        return self._tool_grammar
+
+    def with_tool_grammar(self, lark: str) -> Self:
+        """These settings, constrained by a grammar in llguidance's Lark syntax in place of any other constraint."""
+        if self.ignore_eos or self.strategy == "score":
+            raise RefusedError("tool_choice cannot force a call with ignore_eos or strategy: score", "tool_choice")
+        decoding = self.model_copy(update=dict.fromkeys(_CONSTRAINTS))
+        decoding._tool_grammar = lark
+        return decoding
 
     def override(self, overrides: Mapping[str, Any]) -> "DecodingConfig":
         """These settings with one row's or request's own on top. Raises `RefusedError`."""
@@ -76,7 +106,7 @@ class DecodingConfig(Section):
         if values.get("num_beams") == 1 and values.get("strategy") != "beam":
             del values["num_beams"]  # transformers' way of saying "no beams"
         if "num_beams" in values and "strategy" not in values:
-            raise RefusedError("num_beams needs strategy: beam")
+            raise RefusedError("num_beams needs strategy: beam", "num_beams")
         if values.get("top_k") == -1:
             values["top_k"] = 0
         return values
@@ -95,20 +125,27 @@ class DecodingConfig(Section):
     @field_validator("json_schema", mode="before")
     @classmethod
     def _schema_as_text(cls, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         fields = type(self).model_fields
         unused = [key for key in _NOT_FOR_STRATEGY[self.strategy] if getattr(self, key) != fields[key].default]
         if unused:
-            raise ValueError(f"{', '.join(unused)} cannot be used with strategy: {self.strategy}; remove one of them")
+            message = f"{', '.join(unused)} cannot be used with strategy: {self.strategy}; remove one of them"
+            raise RefusedError(message, unused[0])
         if self.strategy == "beam" and self.n > self.num_beams:
-            raise ValueError(f"n ({self.n}) cannot exceed num_beams ({self.num_beams})")
+            raise RefusedError(f"n ({self.n}) cannot exceed num_beams ({self.num_beams})", "n")
         if self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens ({self.min_tokens}) cannot exceed max_tokens ({self.max_tokens})")
-        if sum(getattr(self, key) is not None for key in _CONSTRAINTS) > 1:
-            raise ValueError("give only one of json_schema, regex and choices")
-        if self.constrained and self.ignore_eos:
-            raise ValueError("ignore_eos cannot be used with json_schema, regex or choices, which end with EOS")
+            message = f"min_tokens ({self.min_tokens}) cannot exceed max_tokens ({self.max_tokens})"
+            raise RefusedError(shortened(message), "min_tokens")
+        constraints = [key for key in _CONSTRAINTS if getattr(self, key) is not None]
+        if len(constraints) > 1:
+            raise RefusedError("give only one of json_schema, regex and choices", constraints[0])
+        if constraints and self.ignore_eos:
+            message = "ignore_eos cannot be used with json_schema, regex or choices, which end with EOS"
+            raise RefusedError(message, "ignore_eos")
         return self
