@@ -42,8 +42,14 @@ class JobConfig(Section):
         return cls.parse(read_yaml(path))
 
     def engine_settings(self) -> EngineSettings:
-        gpus = max(1, math.ceil(self.cluster.gpus_per_actor or 1))
-        return EngineSettings(model=self.model, engine=self.engine, speculation=self.speculation, gpus=gpus)
+        gpus = self.cluster.gpus_per_actor or 1.0
+        return EngineSettings(
+            model=self.model,
+            engine=self.engine,
+            speculation=self.speculation,
+            gpus=math.ceil(gpus),
+            memory_share=min(1.0, gpus),
+        )
 
     @classmethod
     def _rewrite(cls, values: dict[str, Any]) -> dict[str, Any]:

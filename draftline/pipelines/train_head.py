@@ -11,7 +11,7 @@ from rich.console import Console
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.console import say
-from draftline.engine.backends import choose_backend, uses_gpu
+from draftline.engine.backends import resolve
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.output.folder import OutputFolder
@@ -54,7 +54,7 @@ def _engine_settings(manifest: Manifest) -> EngineSettings:
     settings = EngineSettings.parse({"model": model, "engine": {"backend": "native"}})
     if Checkpoint.open(model).revision != manifest.model_revision:
         raise RefusedError(f"{model.name} has changed since the job ran; restore it, or run the job again")
-    return choose_backend(settings, [], on_gpu=uses_gpu(settings)).pin(settings)
+    return resolve(settings).settings
 
 
 def _examples(job: OutputFolder) -> Iterator[Example]:

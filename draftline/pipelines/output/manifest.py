@@ -1,6 +1,7 @@
 """`_manifest.json`: what a job is, fixed before its first row runs. This is stored format 1."""
 
 import base64
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -35,6 +36,9 @@ class PlannedFile(_Stored):
     size: int
     stamp: str
     digest: str
+    context_column: str | None = None
+    cuts: list[int] = []
+    """The rows at which a part starts early, so that long rows make no large part."""
 
     @property
     def source(self) -> Source:
@@ -65,9 +69,10 @@ class Plan(_Stored):
     def units(self) -> Iterator[Unit]:
         number = 0
         for position, file in enumerate(self.files):
-            for start in range(0, file.rows, self.rows_per_part):
-                yield Unit(number, position, start, min(self.rows_per_part, file.rows - start))
-                number += 1
+            for first, end in itertools.pairwise([0, *file.cuts, file.rows]):
+                for start in range(first, end, self.rows_per_part):
+                    yield Unit(number, position, start, min(self.rows_per_part, end - start))
+                    number += 1
 
     def columns(self) -> pa.Schema:
         return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.input_schema)))
