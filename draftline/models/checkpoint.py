@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from draftline.configs import ModelConfig
 from draftline.errors import RefusedError
+from draftline.models.adapter import Adapter
+from draftline.models.config_overrides import apply_overrides, differences
 from draftline.models.hub import DESCRIPTION_FILES, download
 
 _FINGERPRINT_BYTES = 4096
@@ -31,12 +33,24 @@ class Checkpoint:
             folder = download(model.name, model.revision, weights)
             commit = folder.name
         if not (folder / "config.json").is_file():
+            if (folder / "adapter_config.json").is_file():
+                raise RefusedError(f"{model.name} is an adapter; give it as model.adapter, and its base as model.name")
             raise RefusedError(f"{model.name} has no config.json; model.name takes a hub id or a checkpoint folder")
         return cls(model, folder, commit)
 
     @cached_property
+    def adapter(self) -> Adapter | None:
+        return Adapter.open(self.model.adapter) if self.model.adapter else None
+
+    @cached_property
     def config(self) -> dict[str, Any]:
-        return self._read_json("config.json")
+        """config.json, with `model.config_overrides` merged in."""
+        return apply_overrides(self._read_json("config.json"), self.model.config_overrides)
+
+    @property
+    def config_changes(self) -> dict[str, Any]:
+        """Where `config` differs from config.json, for a library that reads that file itself."""
+        return differences(self._read_json("config.json"), self.config)
 
     @cached_property
     def text_config(self) -> dict[str, Any]:
@@ -45,14 +59,13 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:
-            raise RefusedError(f"cannot load the tokenizer of {self.model.name}: {error}") from None
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when files are missing
-            raise RefusedError(f"{self.model.name} has no tokenizer files; add its tokenizer.json")
+        """Shared by the whole process, so never change it. An adapter that was saved with its own uses that."""
+        tokenizer = _tokenizer(self.folder, self.model.name)
+        if self.adapter and (self.adapter.folder / "tokenizer.json").is_file():
+            own = _tokenizer(self.adapter.folder, self.adapter.name)
+            if tokenizer.chat_template and not own.chat_template:
+                raise RefusedError(f"the adapter {self.adapter.name} has a tokenizer but lacks its chat template")
+            return own
         return tokenizer
 
     @property
@@ -80,11 +93,13 @@ class Checkpoint:
 
     @cached_property
     def revision(self) -> str:
-        """Names this exact model: the hub commit, or a digest of a folder's contents."""
-        if self.commit:
-            return self.commit
+        """Names this exact model: the hub commit or a digest of a folder's contents, then the same for its adapter."""
+        base = self.commit or self._folder_digest()
+        return f"{base}+adapter-{self.adapter.revision}" if self.adapter else base
+
+    def _folder_digest(self) -> str:
         digest = hashlib.sha256(self.weights_fingerprint.encode())
-        for path in sorted({path for pattern in DESCRIPTION_FILES for path in self.folder.glob(pattern)}):
+        for path in _description_files(self.folder):
             digest.update(path.name.encode() + path.read_bytes())
         return f"local-{digest.hexdigest()[:32]}"
 
@@ -125,3 +140,27 @@ class Checkpoint:
             return dict(json.loads((self.folder / name).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise RefusedError(f"cannot read {name} of {self.model.name}: {error}") from None
+
+
+def _description_files(folder: Path) -> list[Path]:
+    return sorted({path for pattern in DESCRIPTION_FILES for path in folder.glob(pattern)})
+
+
+def _tokenizer(folder: Path, name: str) -> Any:
+    stamps = tuple((path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in _description_files(folder))
+    try:
+        tokenizer = _load_tokenizer(folder.resolve(), stamps)
+    except Exception as error:
+        raise RefusedError(f"cannot load the tokenizer of {name}: {error}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when files are missing
+        raise RefusedError(f"{name} has no tokenizer files; add its tokenizer.json")
+    return tokenizer
+
+
+@lru_cache(maxsize=4)
+def _load_tokenizer(folder: Path, stamps: tuple[tuple[str, int, int], ...]) -> Any:
+    """`stamps` is only part of the cache's key, so that files that have changed are read again."""
+    from transformers import AutoTokenizer
+
+    # Where mistral-common is installed, transformers would pick its tokenizer, which has no chat template.
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
