@@ -1,6 +1,5 @@
 """A job's row on its way into the engine."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,6 +27,8 @@ class Row:
     error: RowError | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
     """The row's own, which go on top of the job's."""
+    request: Request | None = None
+    """Set if the caller has encoded the row already."""
 
     def failed(self, code: str, message: str) -> Result:
         return Result.failed(self.id, RowError(code, f"{self.origin}: {message}"))
@@ -43,6 +44,8 @@ class RowEncoder:
         """The row's request, or its result if it is already an error."""
         if row.error:
             return row.failed(row.error.code, row.error.message)
+        if row.request:
+            return row.request
         try:
             encoder = self._verbatim if row.verbatim else self._usual
             return encoder.request(row.id, row.prompt, row.decoding, row.continuation)
@@ -53,7 +56,7 @@ class RowEncoder:
         """The engine's result with its chat columns. `request` is None for a row that never reached the engine."""
         if request is None or request.conversation is None or result.error_code:
             return result
-        return replace(result, prompt_messages=json.dumps(request.conversation.messages, ensure_ascii=False))
+        return replace(result, prompt_messages=request.prompt_messages)
 
 
 def admission_order(requests: Sequence[Request]) -> list[Request]:

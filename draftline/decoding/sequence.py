@@ -2,7 +2,9 @@
 
 from array import array
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from draftline.decoding.grammar import Matcher
 
@@ -14,8 +16,14 @@ class Pick(NamedTuple):
     logprob: float
     processed_logprob: float
     """After the logit processors: what a sample was drawn with, or what a beam adds to its score."""
-    top_token_ids: list[int]
-    top_logprobs: list[float]
+    top_token_ids: Any = ()
+    top_logprobs: Any = ()
+    """Both from `compact_top`, where the row asks for them."""
+
+
+def compact_top(tokens: Any, logprobs: Any) -> tuple[Any, ...]:
+    """A position's best tokens as arrays of their own, which take a ninth of the memory of lists."""
+    return (np.array(tokens, np.int32), np.array(logprobs, np.float32)) if len(tokens) else ()
 
 
 @dataclass(slots=True)

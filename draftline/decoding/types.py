@@ -1,6 +1,7 @@
 """What goes into an engine and what comes out."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -47,8 +48,8 @@ class Conversation:
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
-    may_call: bool = True
-    """False under `tool_choice: none`, where nothing in the reply counts as a call."""
+    tool_choice: Literal["auto", "none", "forced"] = "auto"
+    """Under `none` nothing in the reply counts as a call. Under `forced` a grammar has made it one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,19 @@ class Request:
     conversation: Conversation | None = None
     notes: tuple[str, ...] = ()
     """Warnings about the prompt, worded alike for every row so that a run can give each once."""
+    indices: tuple[int, ...] | None = None
+    """Which samples to draw, if not the first `decoding.n`. It has `decoding.n` entries, ascending."""
+
+    @property
+    def sample_indices(self) -> Sequence[int]:
+        return self.indices or range(self.decoding.n)
+
+    @property
+    def prompt_messages(self) -> str | None:
+        """The messages given to the chat template, as JSON text."""
+        if self.conversation is None:
+            return None
+        return json.dumps(self.conversation.messages, ensure_ascii=False, default=str)
 
 
 @dataclass(frozen=True)
@@ -122,7 +136,7 @@ class Result:
 
     @classmethod
     def failed(cls, row_id: str, error: RowError) -> "Result":
-        return cls(row_id, error_code=error.code, error_message=error.message)
+        return cls(row_id, error_code=error.code, error_message=error.message, error_field=error.field)
 
 
 @dataclass(frozen=True)

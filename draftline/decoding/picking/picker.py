@@ -13,6 +13,7 @@ from draftline.decoding.noise import exponentials
 from draftline.decoding.picking import sampler
 from draftline.decoding.picking.processors import apply_processors, has_processors
 from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.sequence import compact_top
 from draftline.errors import RowError
 from draftline.models.batch import upload
 
@@ -51,9 +52,10 @@ class Picker:
                 logits = logits[len(group) :]
         tensors = [tensor for _, results in groups for tensor in results]
         host = torch.cat([tensor.flatten().double() for tensor in tensors]).cpu().split([t.numel() for t in tensors])
-        tables = iter([part.view(tensor.shape).tolist() for part, tensor in zip(host, tensors, strict=True)])
+        tables = iter([part.view(tensor.shape).numpy() for part, tensor in zip(host, tensors, strict=True)])
         for group, results in groups:
-            for query, *answer in zip(group, *(next(tables) for _ in results), strict=True):
+            columns = [next(tables) for _ in results]
+            for query, *answer in zip(group, *(column.tolist() for column in columns[:3]), *columns[3:], strict=True):
                 _record(query, *answer)
 
     def _evaluate(self, logits: Tensor, queries: list[Query]) -> list[Tensor]:
@@ -101,7 +103,7 @@ def _record(
 ) -> None:
     top = query.request.decoding.top_logprobs
     query.tokens, query.logprobs, query.processed_logprobs = tokens, logprobs, processed
-    query.top = [int(token) for token in top_tokens[:top]], list(top_logprobs[:top])
+    query.top = compact_top(top_tokens[:top], top_logprobs[:top])
     if math.isnan(logprobs[0]):
         query.error = RowError("numerical_error", "the model's logits are not numbers; try model.dtype: float32")
     elif math.isnan(processed[0]) and not query.error:

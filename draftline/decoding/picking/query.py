@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
 from draftline.decoding.sequence import Pick
 from draftline.decoding.types import Request
@@ -37,7 +38,7 @@ class Query:
     tokens: list[float] = field(init=False)
     logprobs: list[float] = field(init=False)
     processed_logprobs: list[float] = field(init=False)
-    top: tuple[list[int], list[float]] = field(init=False)
+    top: tuple[Any, ...] = field(init=False)
     error: RowError | None = None
 
     def pick(self, rank: int = 0) -> Pick:

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
 
+from draftline.decoding.candidates import build_candidate, top_columns
 from draftline.decoding.grammar import Matcher
 from draftline.decoding.picking.processors import reads_context
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import Extension, Pick, Sequence
 from draftline.decoding.stops import Stops
-from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result, length_normalised
+from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result
 
 Outcome = dict[Sequence, list[Extension]]
 """Each listed sequence is replaced by its extensions: none ends it, and several fork it."""
@@ -69,7 +70,7 @@ class Strategy(ABC):
         return self._extend(sequence, answers[for_prompt:], drafts)
 
     def result(self) -> Result:
-        top = self._top(self._prompt_picks) if self.decoding.prompt_logprobs else (None, None)
+        top = top_columns(self.decoding, self._prompt_picks) if self.decoding.prompt_logprobs else (None, None)
         return Result(
             self.request.id,
             sorted(self._candidates, key=lambda candidate: candidate.index),
@@ -93,29 +94,6 @@ class Strategy(ABC):
         return query
 
     def _finish(self, index: int, picks: list[Pick], reason: FinishReason) -> Candidate:
-        strategy, tokens = self.decoding.strategy, [pick.token for pick in picks]
-        logprob = sum(pick.logprob for pick in picks)
-        ranked = sum(pick.processed_logprob for pick in picks) if strategy == "beam" else logprob
-        top_token_ids, top_logprobs = self._top(picks)
-        candidate = Candidate(
-            id=self.request.id,
-            index=index,
-            text=self.stops.decode(tokens) if reason == "scored" else self.stops.text(tokens),
-            token_ids=tokens,
-            token_logprobs=[pick.logprob for pick in picks],
-            sampling_logprobs=[pick.processed_logprob for pick in picks] if strategy == "sample" else None,
-            logprob=logprob,
-            score=length_normalised(ranked, len(picks), self.decoding.length_penalty),
-            finish_reason=reason,
-            prompt_token_ids=self.request.prompt_token_ids,
-            prompt_logprobs=[pick.logprob for pick in self._prompt_picks] if self.decoding.prompt_logprobs else None,
-            top_token_ids=top_token_ids,
-            top_logprobs=top_logprobs,
-        )
+        candidate = build_candidate(self.request, self.stops, index, picks, reason, prompt_picks=self._prompt_picks)
         self._candidates.append(candidate)
         return candidate
-
-    def _top(self, picks: list[Pick]) -> tuple[list[list[int]] | None, list[list[float]] | None]:
-        if not self.decoding.top_logprobs:
-            return None, None
-        return [pick.top_token_ids for pick in picks], [pick.top_logprobs for pick in picks]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import cached_property
 
+from draftline.decoding.candidates import top_columns
 from draftline.decoding.noise import candidate_key
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import Extension, Sequence
@@ -23,7 +24,7 @@ class Sampling(Strategy):
 
     @cached_property
     def _keys(self) -> list[int]:
-        return [candidate_key(self.decoding.seed, self.request.id, index) for index in range(self.decoding.n)]
+        return [candidate_key(self.decoding.seed, self.request.id, index) for index in self.request.sample_indices]
 
     @cached_property
     def _streams(self) -> dict[int, TextStream]:
@@ -64,9 +65,10 @@ class Sampling(Strategy):
         self.counts["drafted_tokens"] += len(drafts)
         self.counts["verified_steps"] += 1
         tokens = [pick.token for pick in picks]
-        candidate = self._finish(index, sequence.picks + picks, reason) if reason else None
+        candidate = self._finish(self.request.sample_indices[index], sequence.picks + picks, reason) if reason else None
         if self.request.stream:
             stream = self._streams[index]
             text = stream.finish(candidate.text) if candidate else stream.push(tokens)
-            self.deltas.append(Delta(index, text, tokens, [pick.logprob for pick in picks], *self._top(picks), reason))
+            top = top_columns(self.decoding, picks)
+            self.deltas.append(Delta(index, text, tokens, [pick.logprob for pick in picks], *top, reason))
         return None if reason else Extension(tokens, picks, index)

@@ -49,7 +49,7 @@ class ChatOptions:
 
 
 def invalid(message: str, field: str | None = None) -> RowError:
-    return RowError("invalid_row", message)
+    return RowError("invalid_row", message, field)
 
 
 def definition(tool: Mapping[str, Any]) -> Mapping[str, Any]:

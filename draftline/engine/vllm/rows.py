@@ -1,12 +1,14 @@
 """A request's candidates, built from vLLM's tokens by the rules that the native engine follows."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from draftline.decoding.candidates import build_candidate, top_columns
 from draftline.decoding.grammar import Matcher
+from draftline.decoding.sequence import Pick, compact_top
 from draftline.decoding.stops import Stops, TextStream
-from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result, length_normalised
-from draftline.engine.vllm.sampling import Submission, sampling_logprobs, to_sample, to_score
+from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result
+from draftline.engine.vllm.sampling import Submission, knows_sampling_logprobs, to_sample, to_score
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
 
@@ -33,21 +35,40 @@ class Output:
 class Track:
     """One candidate. `submission` is what vLLM must do next for it, and None once it is whole."""
 
-    def __init__(self, request: Request, index: int) -> None:
+    def __init__(self, request: Request, index: int, stops: Stops) -> None:
         self.request = request
         self.index = index
+        self._stops = stops
         self.submission: Submission | None = None
-        self.tokens: list[Scored] = []
-        self.prompt: list[Scored] = []
-        self.text = ""
+        self.tokens: list[Pick] = []
+        self.prompt: list[Pick] = []
         self.finish_reason: FinishReason | None = None
 
     def take(self, output: Output) -> None:
         """The answer to `to_score`, which comes whole."""
-        positions = output.prompt + output.tokens
+        positions = self._picks(output.prompt + output.tokens)
         prompt_positions = len(self.request.prompt_token_ids) - 1
         self.prompt, self.tokens = positions[:prompt_positions], positions[prompt_positions:] or positions
         self.submission = None
+
+    def candidate(self, prompt: list[Pick]) -> Candidate:
+        assert self.finish_reason
+        return build_candidate(
+            self.request,
+            self._stops,
+            self.index,
+            self.tokens,
+            self.finish_reason,
+            prompt_picks=prompt,
+            knows_sampling=knows_sampling_logprobs(self.request.decoding),
+        )
+
+    def _picks(self, positions: list[Scored]) -> list[Pick]:
+        greedy = self.request.decoding.temperature == 0
+        return [
+            Pick(token, logprob, 0.0 if greedy else logprob, *compact_top(best, scores))
+            for token, logprob, best, scores in positions
+        ]
 
     def _score(self, continuation: list[int]) -> None:
         self.submission = to_score(self.request.prompt_token_ids + continuation, self.request.decoding.top_logprobs)
@@ -57,17 +78,16 @@ class ScoredTrack(Track):
     """A given continuation, or with an empty one the prompt itself."""
 
     def __init__(self, request: Request, index: int, continuation: list[int], stops: Stops) -> None:
-        super().__init__(request, index)
-        self.text = stops.decode(continuation or request.prompt_token_ids[1:])
+        super().__init__(request, index, stops)
         self.finish_reason = "scored"
         self._score(continuation)
 
 
 class SampledTrack(Track):
     def __init__(self, request: Request, index: int, stops: Stops, max_tokens: int, matcher: Matcher | None) -> None:
-        super().__init__(request, index)
+        super().__init__(request, index, stops)
         self.submission = to_sample(request, index, max_tokens=max_tokens, eos_token_ids=stops.eos)
-        self._stops, self._matcher = stops, matcher
+        self._matcher = matcher
         self._token_ids: list[int] = []
         self._text_stream = TextStream(stops)
         self._decoded = self._streamed = 0
@@ -76,10 +96,10 @@ class SampledTrack(Track):
         if self.finish_reason:
             super().take(output)
             return
-        self.prompt += output.prompt
-        for scored in output.tokens:
-            self.tokens.append(scored)
-            self._token_ids.append(scored.token)
+        self.prompt += self._picks(output.prompt)
+        for pick in self._picks(output.tokens):
+            self.tokens.append(pick)
+            self._token_ids.append(pick.token)
             if reason := self._stops.finish_reason(self._token_ids):
                 self._finish(reason)
                 return
@@ -90,17 +110,18 @@ class SampledTrack(Track):
         """What has not been streamed yet. Under a grammar the tokens wait for their scores, and only text flows."""
         whole = self.submission is None
         if self.finish_reason:
-            text = self._text_stream.finish(self.text) if whole else ""
+            text = self._text_stream.finish(self._stops.text(self._token_ids)) if whole else ""
         else:
             text = self._text_stream.push(self._token_ids[self._decoded :])
             self._decoded = len(self._token_ids)
         tokens = self.tokens[self._streamed :] if whole or not self.request.decoding.constrained else []
         self._streamed += len(tokens)
         reason = self.finish_reason if whole else None
-        return Delta(self.index, text, **_columns(self.request, tokens), finish_reason=reason)
+        top = top_columns(self.request.decoding, tokens)
+        return Delta(self.index, text, [pick.token for pick in tokens], [pick.logprob for pick in tokens], *top, reason)
 
     def _finish(self, reason: FinishReason) -> None:
-        self.finish_reason, self.text, self.submission = reason, self._stops.text(self._token_ids), None
+        self.finish_reason, self.submission = reason, None
         if self._matcher is None:
             return
         # When a grammar fails part-way, vLLM forces EOS and reports an ordinary stop.
@@ -122,50 +143,19 @@ class Row:
             self.tracks = [ScoredTrack(request, *entry, stops) for entry in enumerate(continuations)]
         else:
             max_tokens = min(stops.max_tokens, max_length - len(request.prompt_token_ids))
-            self.tracks = [
-                SampledTrack(request, index, stops, max_tokens, matcher) for index in range(request.decoding.n)
-            ]
+            self.tracks = [SampledTrack(request, index, stops, max_tokens, matcher) for index in request.sample_indices]
         self.in_flight: set[str] = set()
 
     def result(self) -> Result:
-        request, decoding = self.request, self.request.decoding
-        prompt = _columns(request, self.tracks[0].prompt) if decoding.prompt_logprobs else {}
+        request, prompt = self.request, self.tracks[0].prompt
+        top = top_columns(request.decoding, prompt) if request.decoding.prompt_logprobs else (None, None)
         return Result(
             request.id,
-            [_candidate(track, prompt.get("token_logprobs")) for track in self.tracks],
+            [track.candidate(prompt) for track in self.tracks],
             prompt_token_ids=request.prompt_token_ids,
-            prompt_top_token_ids=prompt.get("top_token_ids"),
-            prompt_top_logprobs=prompt.get("top_logprobs"),
+            prompt_top_token_ids=top[0],
+            prompt_top_logprobs=top[1],
             drafted_tokens=self.drafted_tokens,
             accepted_tokens=self.accepted_tokens,
             verified_steps=self.verified_steps,
         )
-
-
-def _candidate(track: Track, prompt_logprobs: list[float] | None) -> Candidate:
-    request, decoding = track.request, track.request.decoding
-    columns = _columns(request, track.tokens)
-    logprobs = columns["token_logprobs"]
-    assert track.finish_reason
-    return Candidate(
-        id=request.id,
-        index=track.index,
-        text=track.text,
-        sampling_logprobs=sampling_logprobs(decoding, logprobs) if decoding.strategy == "sample" else None,
-        logprob=sum(logprobs),
-        score=length_normalised(sum(logprobs), len(logprobs), decoding.length_penalty),
-        finish_reason=track.finish_reason,
-        prompt_token_ids=request.prompt_token_ids,
-        prompt_logprobs=prompt_logprobs,
-        **columns,
-    )
-
-
-def _columns(request: Request, positions: list[Scored]) -> dict[str, Any]:
-    top = request.decoding.top_logprobs
-    return {
-        "token_ids": [position.token for position in positions],
-        "token_logprobs": [position.logprob for position in positions],
-        "top_token_ids": [position.top_tokens for position in positions] if top else None,
-        "top_logprobs": [position.top_logprobs for position in positions] if top else None,
-    }

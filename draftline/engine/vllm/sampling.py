@@ -13,6 +13,7 @@ _RESHAPING = (
     *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+_UNSEEN = (*_RESHAPING, "min_tokens", "max_thinking_tokens")
 _PLAIN = DecodingConfig()
 
 
@@ -28,6 +29,7 @@ class Submission:
 def to_sample(request: Request, index: int, *, max_tokens: int, eos_token_ids: frozenset[int]) -> Submission:
     """Each of a row's n samples is a request of its own, so that it has its own seed and can be stopped alone."""
     decoding = request.decoding
+    scores_prompt = decoding.prompt_logprobs and index == request.sample_indices[0]
     sampling = {key: getattr(decoding, key) for key in _RESHAPING} | {
         "logit_bias": decoding.logit_bias or None,
         "seed": _sample_seed(decoding.seed, request.id, index),
@@ -36,7 +38,7 @@ def to_sample(request: Request, index: int, *, max_tokens: int, eos_token_ids: f
         "ignore_eos": decoding.ignore_eos,
         "stop_token_ids": sorted(eos_token_ids),
         "logprobs": decoding.top_logprobs,
-        "prompt_logprobs": decoding.top_logprobs if decoding.prompt_logprobs and index == 0 else None,
+        "prompt_logprobs": decoding.top_logprobs if scores_prompt else None,
     }
     return Submission(request.prompt_token_ids, sampling, _constraint(decoding))
 
@@ -50,12 +52,10 @@ def to_score(tokens: list[int], top_logprobs: int) -> Submission:
     return Submission(tokens[:-1], sampling | {"logprobs": top_logprobs, "prompt_logprobs": top_logprobs})
 
 
-def sampling_logprobs(decoding: DecodingConfig, token_logprobs: list[float]) -> list[float] | None:
+def knows_sampling_logprobs(decoding: DecodingConfig) -> bool:
     """vLLM reports one distribution, and we ask for the model's own. The sampled one is known only in two cases."""
-    if decoding.temperature == 0:
-        return [0.0] * len(token_logprobs)
-    reshaped = any(getattr(decoding, key) != getattr(_PLAIN, key) for key in (*_RESHAPING, "min_tokens"))
-    return None if reshaped or decoding.constrained else list(token_logprobs)
+    reshaped = any(getattr(decoding, key) != getattr(_PLAIN, key) for key in _UNSEEN)
+    return decoding.temperature == 0 or not (reshaped or decoding.constrained)
 
 
 def _sample_seed(seed: int, row_id: str, index: int) -> int:
