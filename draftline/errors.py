@@ -39,5 +39,14 @@ class RowError(DraftlineError):
         """A refusal of one row's own settings."""
         return cls("invalid_row", str(refusal), refusal.field)
 
+    @classmethod
+    def of(cls, error: Exception) -> "RowError":
+        """Whatever the work for one row alone has raised."""
+        if isinstance(error, RowError):
+            return error
+        if isinstance(error, RefusedError):
+            return cls.invalid(error)
+        return cls("engine_error", f"decoding this row raised {type(error).__name__}: {error}")
+
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from draftline.configs.limits import MAX_DRAFT_TOKENS, MAX_TOP_LOGPROBS, check_limits
 from draftline.configs.section import Section
@@ -74,7 +74,14 @@ class DecodingConfig(Section):
 
     @property
     def constrained(self) -> bool:
-        return self._tool_grammar is not None or any(getattr(self, key) is not None for key in _CONSTRAINTS)
+        return self.constraint_field is not None
+
+    @property
+    def constraint_field(self) -> str | None:
+        """The setting or request field that constrains the output, if any."""
+        if self._tool_grammar is not None:
+            return "tool_choice"
+        return next((key for key in _CONSTRAINTS if getattr(self, key) is not None), None)
 
     @property
     def tool_grammar(self) -> str | None:
@@ -124,7 +131,9 @@ class DecodingConfig(Section):
 
     @field_validator("json_schema", mode="before")
     @classmethod
-    def _schema_as_text(cls, value: Any) -> Any:
+    def _schema_as_text_or_class(cls, value: Any) -> Any:
+        if isinstance(value, type) and issubclass(value, BaseModel):
+            return value.model_json_schema()
         try:
             return json.loads(value) if isinstance(value, str) else value
         except RecursionError:

@@ -19,6 +19,8 @@ class Limit(NamedTuple):
     """All the text in it, where a number or a bracket counts as one."""
     depth: int | None = None
     """How deeply its lists and mappings nest."""
+    operators: int | None = None
+    """A regular expression's `?`, `*`, `{` and `(`. A run of optional parts costs their number squared."""
 
 
 MAX_TOP_LOGPROBS = 1000
@@ -35,8 +37,8 @@ LIMITS = {
     "stop": Limit(entries=1_024, entry_length=1_024),
     "stop_token_sequences": Limit(entries=1_024, entry_length=1_024),
     "json_schema": Limit(characters=500_000, depth=100),
-    "regex": Limit(characters=32_768),
-    "choices": Limit(entries=100_000, characters=2_000_000),
+    "regex": Limit(characters=32_768, operators=4_096),
+    "choices": Limit(entries=100_000, entry_length=32_768, characters=2_000_000),
     "continuation": Limit(entries=16_384),
     "tools": Limit(entries=1_024, characters=1_000_000, depth=100),
     "chat_template_kwargs": Limit(characters=1_000_000, depth=100),
@@ -64,6 +66,8 @@ def check_limit(field: str, value: Any) -> None:
         _at_most(field, longest, limit.entry_length, "has an entry of length {:,}")
     if limit.characters is not None or limit.depth is not None:
         _check_tree(field, value, limit)
+    if limit.operators is not None and isinstance(value, str):
+        _at_most(field, sum(map(value.count, "?*{(")), limit.operators, "has {:,} groups and repetitions")
 
 
 def _check_tree(field: str, value: Any, limit: Limit) -> None:

@@ -1,16 +1,22 @@
-"""Structured output: `json_schema`, `regex` and `choices` as token masks, by llguidance."""
+"""Structured output: `json_schema`, `regex` and `choices` as llguidance grammars, which begin after any reasoning."""
 
 import json
-from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llguidance import LLMatcher, LLTokenizer
 
 from draftline.configs import DecodingConfig
-from draftline.console import first_line
-from draftline.errors import RefusedError, RowError
-from draftline.models.checkpoint import Checkpoint
+from draftline.configs.limits import check_limit
+from draftline.decoding.grammar_trial import find_problem
+from draftline.decoding.matcher import Matcher, Phase
+from draftline.decoding.schemas import make_enforceable
+from draftline.decoding.thinking import Markers, Thinking
+from draftline.decoding.types import Request
+from draftline.errors import RefusedError, shortened
+
+if TYPE_CHECKING:
+    from draftline.models.checkpoint import Checkpoint
 
 # Unbounded whitespace lets a model loop until max_tokens. It is confined to the separators, because older
 # llguidance lets a `whitespace_pattern` repeat. These also override a schema's own `x-guidance`.
@@ -21,75 +27,98 @@ _JSON_OPTIONS: Any = {
     "key_separator": ": ?",
     "lenient": False,
 }
+# llguidance's advice names options that our users cannot set.
+_OWN_ADVICE = {
+    "coerce_one_of": "the branches of a oneOf may overlap; use anyOf, or tag each and name the tag in a discriminator",
+    "initial_lexer_fuel": "it is too complex; simplify it",
+}
 
 
 def grammar_of(decoding: DecodingConfig) -> str | None:
-    """The constraint in llguidance's form, if there is one. Raises `RefusedError` for a bad one."""
-    if decoding.json_schema is not None:
-        return _checked("json_schema", json.dumps(decoding.json_schema, default=str))
-    if decoding.regex is not None:
-        return _checked("regex", decoding.regex)
-    if decoding.choices is not None:
-        return _checked("choices", " | ".join(json.dumps(choice, ensure_ascii=False) for choice in decoding.choices))
-    return None
+    """The constraint in llguidance's form, known to be safe to compile. Raises `RefusedError` for a bad one."""
+    match field := decoding.constraint_field:
+        case None:
+            return None
+        case "json_schema":
+            return _checked(field, _schema_text(decoding.json_schema))
+        case "choices":
+            alternatives = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in decoding.choices or ())
+            return _checked(field, f"start: CHOICE\nCHOICE: {alternatives}")
+        case _:
+            return _checked(field, decoding.regex if field == "regex" else decoding.tool_grammar)
 
 
-@lru_cache(maxsize=256)
-def _checked(setting: str, source: str) -> str:
+def json_rule(schema: dict[str, Any], field: str = "tools") -> str:
+    """`schema` as the body of a Lark rule. It is tried as part of its grammar. Raises `RefusedError`."""
     try:
-        if setting == "json_schema":
-            grammar = LLMatcher.grammar_from_json_schema(source, overrides=_JSON_OPTIONS)
-        elif setting == "regex":
-            grammar = LLMatcher.grammar_from_regex(source)
-        else:
-            grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {source}")
-        problem = LLMatcher.validate_grammar(grammar)
+        check_limit("json_schema", schema)
+        return _rule(_translated("json_schema", _schema_text(schema)))
     except ValueError as error:
-        problem = str(error)
-    if problem:
-        raise RefusedError(f"{setting} cannot be used: {' '.join(problem.split())[:500]}")
-    return grammar
-
-
-class Matcher:
-    """Where one sequence stands in its grammar."""
-
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
-
-    def consume(self, tokens: Sequence[int]) -> None:
-        self._matcher.consume_tokens(list(tokens))
-
-    def count_allowed(self, tokens: Sequence[int]) -> int:
-        """How many of `tokens` could come next, in order."""
-        return self._matcher.validate_tokens(list(tokens))
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether only EOS can follow."""
-        return self._matcher.is_stopped()
-
-    def mask(self) -> bytes:
-        """A bit for each token, lowest first, set if it may come next."""
-        bits = self._matcher.compute_bitmask()
-        if self._matcher.is_error():  # its mask would allow EOS, and the row would pass for valid
-            raise RowError("grammar_error", first_line(self._matcher.get_error()))
-        return bits
+        raise _refusal(field, str(error)) from None
 
 
 class Grammars:
-    """Compiles each grammar once for a model's vocabulary."""
+    """Compiles each grammar once for a model's vocabulary. Any thread may use it."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: "Checkpoint") -> None:
         self._checkpoint = checkpoint
-        self._compile = lru_cache(maxsize=64)(lambda grammar: LLMatcher(self._tokenizer, grammar, log_level=0))
+        self._compiled = lru_cache(maxsize=64)(self._compile)
 
-    def start(self, decoding: DecodingConfig) -> Matcher | None:
-        grammar = grammar_of(decoding)
-        return None if grammar is None else Matcher(self._compile(grammar)).copy()
+    def start(self, request: Request) -> Matcher | None:
+        """Where the request's output begins, if it has a grammar or a budget. Raises `RefusedError`."""
+        decoding = request.decoding
+        phase, thinking = self._opening(request)
+        if (source := grammar_of(decoding)) is None:
+            return Matcher(None, None, phase, thinking, decoding.max_thinking_tokens) if thinking else None
+        grammar = self._compiled(source).deep_copy()
+        if grammar.is_error():
+            raise _refusal(decoding.constraint_field, grammar.get_error().partition("<state>")[0])
+        return Matcher(grammar, decoding.constraint_field, phase, thinking, decoding.max_thinking_tokens)
+
+    def lark_for(self, request: Request) -> str | None:
+        """What `start`'s matcher enforces as one Lark grammar, for an engine that applies llguidance by itself.
+
+        None if reasoning plays no part, so that `grammar_of` says it all. Unlike the matcher, it allows one block of
+        reasoning, which EOS cannot end.
+        """
+        _, thinking = self._opening(request)
+        if thinking is None:
+            return None
+        markers, budget = thinking.markers, request.decoding.max_thinking_tokens
+        eos = sorted(self._checkpoint.eos_token_ids)
+        rest = f"<[{markers.close}]>"
+        if budget != 0:
+            repeat = "*" if budget is None or budget >= self._checkpoint.max_length else f"{{0,{budget}}}"
+            rest = f"{_token_set('^', markers.close, *eos)}{repeat} {rest}"
+        if (source := grammar_of(request.decoding)) is None:
+            answer = f"{_token_set('^', markers.open, *eos)}*"
+        else:
+            answer = _rule(source)
+            rest += f" {_token_set('', *sorted(markers.line_breaks))}?" if markers.line_breaks else ""
+        reasoning = rest if thinking.inside else f"(<[{markers.open}]> {rest})?"
+        return f"start: {reasoning} answer\nanswer: {answer}\n"
+
+    def _opening(self, request: Request) -> tuple[Phase, Thinking | None]:
+        decoding = request.decoding
+        if decoding.constrained:
+            follows = not decoding.constrain_reasoning
+        else:
+            follows = decoding.max_thinking_tokens is not None and decoding.strategy != "score"
+        if not follows or not (markers := self._markers):
+            return Phase.ANSWER, None
+        last = markers.last_in_turn(request.prompt_token_ids)
+        if last == markers.open or not decoding.constrained:
+            return Phase.FREE, Thinking(markers, inside=last == markers.open)
+        return (Phase.ANSWER, None) if last == markers.close else (Phase.START, Thinking(markers, inside=False))
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # the first is the slowest, and copies inherit its work
+        return matcher
+
+    @cached_property
+    def _markers(self) -> Markers | None:
+        return Markers.find(self._checkpoint.tokenizer)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -102,3 +131,55 @@ class Grammars:
             )
         except ValueError as error:
             raise RefusedError(f"structured output does not support this model's tokenizer: {error}") from None
+
+
+def _schema_text(schema: Any) -> str:
+    try:
+        return json.dumps(schema, default=str)
+    except (TypeError, ValueError) as error:  # a key that JSON has no form for
+        raise _refusal("json_schema", str(error)) from None
+
+
+def _checked(field: str, source: Any) -> str:
+    grammar, problem = _tried(field, source)
+    if problem:
+        raise _refusal(field, problem)
+    return grammar
+
+
+@lru_cache(maxsize=256)
+def _tried(field: str, source: str) -> tuple[str, str]:
+    """The grammar and its problem, so that a refusal is cached too."""
+    try:
+        grammar = _translated(field, source)
+    except ValueError as error:
+        return "", str(error)
+    # A tool grammar names token ids, which only the model's own vocabulary has.
+    return grammar, find_problem(grammar, run=field != "tool_choice")
+
+
+def _translated(field: str, source: str) -> str:
+    if field == "json_schema":
+        make_enforceable(schema := json.loads(source))
+        return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_JSON_OPTIONS)
+    return LLMatcher.grammar_from_regex(source) if field == "regex" else LLMatcher.grammar_from_lark(source)
+
+
+def _rule(grammar: str) -> str:
+    """A whole grammar as the body of a Lark rule."""
+    if grammar.startswith("{"):
+        (inner,) = json.loads(grammar)["grammars"]
+        if not inner.get("lark_grammar"):
+            return f"%json {json.dumps(inner['json_schema'])}"
+        grammar = inner["lark_grammar"]
+    return f"%lark {{\n{grammar}\n}}"
+
+
+def _token_set(negation: str, *tokens: int) -> str:
+    return f"<[{negation}{','.join(map(str, tokens))}]>"
+
+
+def _refusal(field: str | None, problem: str) -> RefusedError:
+    problem = next((advice for option, advice in _OWN_ADVICE.items() if option in problem), problem)
+    words = (shortened(word, 60) for word in problem.split())  # it quotes the whole source before the cause
+    return RefusedError(f"{field} cannot be used: {shortened(' '.join(words), 300)}", field)

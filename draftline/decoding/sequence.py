@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draftline.decoding.grammar import Matcher
+from draftline.decoding.matcher import Matcher
 
 
 class Pick(NamedTuple):

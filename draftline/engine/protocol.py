@@ -6,7 +6,11 @@ from draftline.decoding.types import Request, Update
 
 
 class Engine(Protocol):
-    """A continuous batch. Not thread-safe: `EngineThread` shares one among concurrent callers."""
+    """A continuous batch. Not thread-safe: `EngineThread` shares one among concurrent callers.
+
+    An engine may also have `prepare(request)`, which any thread may call before `add`. It compiles the request's
+    grammar, so that `add` is quick, or raises `RowError`.
+    """
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise `RowError` if it can never run here."""

@@ -5,7 +5,8 @@ import contextlib
 import queue
 import threading
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from draftline.decoding.types import Request, Result, Update
 from draftline.engine.protocol import Engine
@@ -17,6 +18,7 @@ class EngineDeadError(DraftlineError):
 
 
 Listener = Callable[[Update | EngineDeadError], None]
+_GRAMMAR_THREADS = 4  # so that a quick grammar need not wait for a slow one
 
 
 class EngineThread:
@@ -30,8 +32,10 @@ class EngineThread:
         self.failure: EngineDeadError | None = None
         self._stats: dict[str, float] = {}
         self._listeners: dict[Request, Listener] = {}
-        # (request, listener) adds, (request, None) cancels, and None closes.
-        self._inbox: queue.SimpleQueue[tuple[Request, Listener | None] | None] = queue.SimpleQueue()
+        # What the engine's thread must do between steps. None closes.
+        self._inbox: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
+        self._prepare: Callable[[Request], None] | None = None
+        self._preparers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._closing = threading.Lock()
         started: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(build, started), name="engine", daemon=True)
@@ -43,10 +47,14 @@ class EngineThread:
         with self._closing:
             if self.failure:
                 raise self.failure
-            self._inbox.put((request, listener))
+            self._listeners[request] = listener
+            if self._prepare and request.decoding.constrained:
+                self._preparers.submit(self._prepare_and_queue, self._prepare, request)
+            else:
+                self._inbox.put(partial(self._add, request))
 
     def cancel(self, request: Request) -> None:
-        self._inbox.put((request, None))
+        self._inbox.put(partial(self._cancel, request))
 
     async def updates(self, request: Request) -> AsyncGenerator[Update, None]:
         """The request's updates, ending with its result. Closing the generator early cancels the request."""
@@ -87,6 +95,7 @@ class EngineThread:
         try:
             engine = build()
             self._stats = engine.stats()
+            self._prepare = getattr(engine, "prepare", None)
         except BaseException as error:
             started.set_exception(error)
             return
@@ -113,25 +122,36 @@ class EngineThread:
             message = self._inbox.get()
             if message is None:
                 return False
-            request, listener = message
-            if listener is None:
-                self._listeners.pop(request, None)
-                engine.cancel(request)
-                continue
-            self._listeners[request] = listener
-            try:
-                engine.add(request)
-            except RowError as error:
-                self._listeners.pop(request)(Update(request, result=Result.failed(request.id, error)))
+            message(engine)
         return True
+
+    def _prepare_and_queue(self, prepare: Callable[[Request], None], request: Request) -> None:
+        try:
+            if request in self._listeners:  # or else it was cancelled
+                prepare(request)
+                self._inbox.put(partial(self._add, request))
+        except Exception as error:
+            self._inbox.put(partial(self._refuse, request, RowError.of(error)))
+
+    def _add(self, request: Request, engine: Engine) -> None:
+        try:
+            if request in self._listeners:
+                engine.add(request)
+        except RowError as error:
+            self._refuse(request, error, engine)
+
+    def _refuse(self, request: Request, error: RowError, engine: Engine) -> None:
+        if listener := self._listeners.pop(request, None):
+            listener(Update(request, result=Result.failed(request.id, error)))
+
+    def _cancel(self, request: Request, engine: Engine) -> None:
+        self._listeners.pop(request, None)
+        engine.cancel(request)
 
     def _fail_all(self, failure: EngineDeadError) -> None:
         with self._closing:
             self.failure = failure
-        while not self._inbox.empty():
-            message = self._inbox.get()
-            if message and message[1]:
-                self._listeners[message[0]] = message[1]
+        self._preparers.shutdown(wait=False, cancel_futures=True)
         for listener in self._listeners.values():
             listener(failure)
         self._listeners.clear()

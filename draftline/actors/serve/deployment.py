@@ -19,7 +19,7 @@ from draftline.actors.serve.intake import Intake, check_width
 from draftline.actors.serve.metrics import Page
 from draftline.actors.serve.routes import build_routes
 from draftline.configs import EngineSettings, JobConfig
-from draftline.engine.backends import Choice, choose_backend, create_engine
+from draftline.engine.backends import Choice, Hardware, choose_backend, create_engine, resolve
 from draftline.engine.protocol import Engine
 from draftline.engine.thread import EngineThread
 from draftline.errors import DraftlineError
@@ -39,7 +39,7 @@ class Replica:
     ) -> None:
         self._digest = digest or key_digest()
         try:
-            self._intake = Intake(config, settings, on_gpu=on_gpu)
+            self._intake = Intake(config, resolve(settings, hardware=Hardware(on_gpu)))
             self._engine = EngineThread(partial(create, settings))
         except DraftlineError:
             raise

@@ -4,27 +4,23 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
-from draftline.configs import DecodingConfig, EngineSettings, JobConfig, ServeConfig
+from draftline.configs import DecodingConfig, JobConfig, ServeConfig
 from draftline.decoding.types import Candidate, Request, Result
-from draftline.engine.backends import choose_backend
+from draftline.engine.backends import ResolvedSettings
 from draftline.engine.prompts import PromptEncoder, is_token_list
 from draftline.errors import RefusedError, RowError
-from draftline.models.checkpoint import Checkpoint
 from draftline.openai_format import ApiError, Call, Vocabulary, parse_body
 
 _CODE_AT_OPENAI = {"prompt_too_long": "context_length_exceeded"}
-_CALLERS_FAULT = {"invalid_row", "prompt_too_long", "request_too_large"}
+_CALLERS_FAULT = {"invalid_row", "prompt_too_long", "request_too_large", "grammar_error"}
 
 
 class Intake:
-    def __init__(self, config: JobConfig, settings: EngineSettings, *, on_gpu: bool) -> None:
+    def __init__(self, config: JobConfig, resolved: ResolvedSettings) -> None:
         self.model_name = config.serve.model_name or config.model.name
         self._config = config
-        self._on_gpu = on_gpu
-        checkpoint = Checkpoint.open(settings.model)
-        # Named by its folder, so that checking a request never asks the hub.
-        local = settings.model.model_copy(update={"name": str(checkpoint.folder)})
-        self._settings = settings.model_copy(update={"model": local})
+        self._resolved = resolved
+        checkpoint = resolved.checkpoint
         truncate = config.input.on_too_long == "truncate"
         self._text_encoder = PromptEncoder(checkpoint, truncate=truncate)
         self._chat_encoder = PromptEncoder(checkpoint, chat="auto", system=config.input.system, truncate=truncate)
@@ -52,7 +48,7 @@ class Intake:
     def prepare(self, call: Call) -> list[Request | Result]:
         """For each prompt, what the engine must run, or its result if that needs no model. May take a while."""
         try:
-            choose_backend(self._settings, [call.decoding], on_gpu=self._on_gpu)
+            self._resolved.check(call.decoding)
         except RefusedError as error:
             raise call.refusal(error) from None
         rows = []

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -26,7 +27,8 @@ def reads_context(request: Request) -> bool:
 
 
 def has_processors(query: Query) -> bool:
-    return query.context is not None or bool(query.banned or query.allowed or query.request.decoding.logit_bias)
+    masked = query.banned or query.allowed or query.forced is not None
+    return query.context is not None or bool(masked or query.request.decoding.logit_bias)
 
 
 class _Edits:
@@ -47,13 +49,18 @@ class _Edits:
             flat[index] = change(flat[index], upload(values, scores.device))
 
 
+@np.errstate(over="ignore")  # a bias or penalty beyond float32 is infinite
 def apply_processors(scores: Tensor, queries: Sequence[Query]) -> None:
     """Edit `scores` [queries, vocabulary] in place."""
     biases, repeats, counts, bans = _Edits(), _Edits(), _Edits(), _Edits()
+    bias_arrays: dict[Request, tuple[NDArray[np.int64], NDArray[np.float64]]] = {}  # shared by a row's samples
     for row, query in enumerate(queries):
         decoding = query.request.decoding
         if decoding.logit_bias:
-            biases.add(row, list(decoding.logit_bias), list(decoding.logit_bias.values()))
+            if query.request not in bias_arrays:
+                bias = decoding.logit_bias
+                bias_arrays[query.request] = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
+            biases.add(row, *bias_arrays[query.request])
         if query.banned:
             bans.add(row, list(query.banned))
         if query.context is None:
@@ -71,17 +78,19 @@ def apply_processors(scores: Tensor, queries: Sequence[Query]) -> None:
     counts.apply(scores, torch.sub)
     bans.apply(scores, lambda cells, _: torch.full_like(cells, -torch.inf))
     _apply_callables(scores, queries)
-    _apply_grammars(scores, queries)  # last, so that nothing can undo it
+    _apply_grammars(scores, queries)  # after the rest, so that nothing can undo it
+    _apply_forced(scores, queries)
 
 
 def _ngram_completions(tokens: NDArray[np.int32], size: int) -> NDArray[np.int32]:
     """The tokens that would repeat an n-gram."""
-    places = np.arange(size - 1, len(tokens))
-    for back in range(1, size):
-        if not len(places):
-            break
-        places = places[tokens[places - back] == tokens[-back]]
-    return tokens[places]
+    if size == 1:
+        return tokens
+    if size > len(tokens):
+        return tokens[:0]
+    ngrams = sliding_window_view(tokens, size)  # [len(tokens) - size + 1, size]
+    ngrams = ngrams[ngrams[:, -2] == tokens[-1]]  # in ordinary text this leaves few
+    return ngrams[(ngrams[:, :-1] == tokens[1 - size :]).all(1), -1]
 
 
 def _apply_callables(scores: Tensor, queries: Sequence[Query]) -> None:
@@ -93,6 +102,14 @@ def _apply_callables(scores: Tensor, queries: Sequence[Query]) -> None:
                 scores[row] = torch.as_tensor(request.logits_processor(output, scores[row]), device=scores.device)
             except Exception as error:
                 query.error = RowError("callback_error", f"logits_processor failed: {error!r}")
+
+
+def _apply_forced(scores: Tensor, queries: Sequence[Query]) -> None:
+    forced = {row: query.forced for row, query in enumerate(queries) if query.forced is not None}
+    if forced:
+        rows = upload(list(forced), scores.device)
+        scores.index_fill_(0, rows, -torch.inf)
+        scores.view(-1).index_fill_(0, rows * scores.shape[1] + upload(list(forced.values()), scores.device), 0)
 
 
 def _apply_grammars(scores: Tensor, queries: Sequence[Query]) -> None:

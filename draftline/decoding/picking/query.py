@@ -33,6 +33,8 @@ class Query:
     banned: frozenset[int] = frozenset()
     allowed: bytes | None = None
     """A grammar's bit mask."""
+    forced: int | None = None
+    """The one token that may come next, whatever the processors say. Its processed log-probability is 0."""
 
     # The answer, best token first.
     tokens: list[float] = field(init=False)

@@ -5,12 +5,13 @@ from array import array
 from collections import Counter
 
 from draftline.decoding.candidates import build_candidate, top_columns
-from draftline.decoding.grammar import Matcher
+from draftline.decoding.matcher import Matcher
 from draftline.decoding.picking.processors import reads_context
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import Extension, Pick, Sequence
 from draftline.decoding.stops import Stops
 from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result
+from draftline.errors import RowError
 
 Outcome = dict[Sequence, list[Extension]]
 """Each listed sequence is replaced by its extensions: none ends it, and several fork it."""
@@ -87,9 +88,17 @@ class Strategy(ABC):
         query = Query(kind, self.request, len(sequence.tokens) - 1 + len(drafts))
         if self._reads_context:
             query.context = sequence.tokens + array("i", drafts)
+        too_short = len(sequence.picks) + len(drafts) < self.decoding.min_tokens
         if matcher:
-            query.allowed = matcher.mask()
-        if len(sequence.picks) + len(drafts) < self.decoding.min_tokens and not (matcher and matcher.exhausted):
+            query.forced = matcher.forced
+            try:
+                query.allowed = matcher.mask()
+            except RowError as error:
+                if not drafts:
+                    raise
+                query.error = error  # it counts only if the drafts before it are accepted
+            too_short = matcher.owes_answer or (too_short and not matcher.exhausted)
+        if too_short:
             query.banned = self.stops.eos
         return query
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from draftline.decoding.grammar import Matcher
+from draftline.decoding.matcher import Matcher
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import Extension, Pick, Sequence
 from draftline.decoding.stops import Stops

@@ -1,6 +1,6 @@
 """Scoring given continuations, or else the prompt itself."""
 
-from draftline.decoding.grammar import Matcher
+from draftline.decoding.matcher import Matcher
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import Extension, Sequence
 from draftline.decoding.stops import Stops
