@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 
 import ray
 
-from draftline.actors.worker_ledger import History
+from draftline.actors.notices import forward_notices
+from draftline.actors.worker_ledger import Effort, History
 from draftline.actors.worker_rows import Row, RowEncoder, admission_order
 from draftline.configs import JobConfig
 from draftline.decoding.types import Request, Result, Update
-from draftline.engine.backends import create_engine
+from draftline.engine.backends import create_engine, require_device
 from draftline.engine.protocol import Engine
 from draftline.engine.thread import EngineDeadError, EngineThread
 from draftline.errors import DraftlineError
@@ -25,6 +26,7 @@ _DEATHS_BEFORE_TRIAL = 2
 _SOLO_DEATHS_TO_SET_ASIDE = 2
 _TRIAL_GROUP_ROWS = 32
 _REPORT_INTERVAL_S = 2
+_MOST_INPUT_BYTES = 64 * 2**20  # no further batch enters while those under way hold this much
 
 
 class Loader:
@@ -40,12 +42,20 @@ class Loader:
 class _Pending:
     """A batch's rows, and their results so far by position."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], span: tuple[float, float] | None) -> None:
         self.rows = rows
+        self.nbytes = sum(row.nbytes for row in rows)
+        self.requests: dict[int, Request] = {}
         self.results: dict[int, Result] = {}
         self.waiting = 0
         self.settled = threading.Event()
         self.settled.set()
+        self._span = span or (0, len(rows))
+
+    @property
+    def input_rows_done(self) -> float:
+        start, end = self._span
+        return start + (end - start) * len(self.results) / len(self.rows) if self.rows else end
 
 
 class Worker:
@@ -53,8 +63,10 @@ class Worker:
 
     def __init__(self, config: JobConfig, loader: Loader, ledger: Any) -> None:
         self._ledger = ledger
-        if reason := ray.get(ledger.loading.remote()):
+        forward_notices(ledger.notify.remote)
+        if reason := ray.get(ledger.loading.remote(ray.get_runtime_context().get_actor_id())):
             raise DraftlineError(reason)
+        require_device(config.engine.device)
         self._engine = EngineThread(lambda: loader.engine(config))
         self._encoder = RowEncoder(loader.checkpoint(config), config.input)
         ray.get(ledger.loaded.remote())
@@ -63,30 +75,38 @@ class Worker:
         self._changed = threading.Condition()
         self._backlog = 0
         self._batches: dict[str, _Pending] = {}
-        counter = "prompt_tokens" if config.decoding.strategy == "score" else "generated_tokens"
-        threading.Thread(target=self._report, args=(counter,), name="report", daemon=True).start()
+        self._finished = self._finished_tokens = 0
+        threading.Thread(target=self._report, name="report", daemon=True).start()
 
     @contextlib.contextmanager
-    def generating(self, batch: str, read_rows: Callable[[], Sequence[Row]]) -> Iterator[list[Result]]:
+    def generating(
+        self, batch: str, read_rows: Callable[[], Sequence[Row]], span: tuple[float, float] | None = None
+    ) -> Iterator[list[Result]]:
         """One result for each row, in order. `batch` names these rows across restarts.
 
         Rows are read only when the engine is about to need them, so a death costs and implicates few batches.
         The batch counts as under way until the caller has stored its results and left the block.
+        For progress, it takes the count of finished input rows across `span`, by default from 0 to its length.
         """
         with contextlib.ExitStack() as stack:
             with self._door:
-                self._wait_until(lambda: self._backlog < self._full_backlog)
+                self._wait_until(self._has_room)
                 history: History = ray.get(self._ledger.begin.remote(batch))
                 stack.callback(self._end, batch)
                 on_trial = history.deaths >= _DEATHS_BEFORE_TRIAL
                 self._wait_until(lambda: not (on_trial and self._batches))
-                pending = self._batches[batch] = _Pending(read_rows())
+                pending = self._batches[batch] = _Pending(read_rows(), span)
                 if on_trial:
                     self._run_trials(batch, pending, history)
                 else:
                     self._submit(pending, range(len(pending.rows)))
             pending.settled.wait()
-            yield [pending.results[position] for position in range(len(pending.rows))]
+            positions = range(len(pending.rows))
+            yield [self._encoder.finish(pending.requests.get(at), pending.results[at]) for at in positions]
+
+    def _has_room(self) -> bool:
+        held = sum(pending.nbytes for pending in self._batches.values())
+        return self._backlog < self._full_backlog and held < _MOST_INPUT_BYTES
 
     def _run_trials(self, batch: str, pending: _Pending, history: History) -> None:
         """With the engine to itself, run unproven rows in small groups, and those of a fatal group one by one."""
@@ -111,6 +131,7 @@ class Worker:
                 pending.results[position] = encoded
             else:
                 requests[encoded] = position
+                pending.requests[position] = encoded
         if not requests:
             return
         pending.waiting = len(requests)
@@ -133,6 +154,9 @@ class Worker:
     def _collect(self, pending: _Pending, position: int, result: Result) -> None:
         if result.error_code:
             result = pending.rows[position].failed(result.error_code, result.error_message or "")
+        else:
+            self._finished += 1
+            self._finished_tokens += sum(len(candidate.token_ids) for candidate in result.candidates)
         pending.results[position] = result
         pending.waiting -= 1
         if not pending.waiting:
@@ -159,9 +183,16 @@ class Worker:
         finally:
             os._exit(1)
 
-    def _report(self, counter: str) -> None:
-        name = uuid.uuid4().hex
+    def _report(self) -> None:
+        process = uuid.uuid4().hex
         while True:
+            stats = self._engine.stats()
+            effort = Effort(
+                rows_in_hand=sum(pending.input_rows_done for pending in list(self._batches.values())),
+                tokens=int(stats.get("generated_tokens") or stats.get("prompt_tokens", 0)),  # scoring generates none
+                running=int(stats.get("running_requests", 0)),
+                finished=self._finished,
+                finished_tokens=self._finished_tokens,
+            )
+            self._ledger.report.remote(process, effort)
             time.sleep(_REPORT_INTERVAL_S)
-            rows_in_hand = sum(len(pending.results) for pending in list(self._batches.values()))
-            self._ledger.report.remote(name, rows_in_hand, int(self._engine.stats().get(counter, 0)))

@@ -6,10 +6,12 @@ It dies with the driver, so a killed driver or Ctrl-C never counts against a row
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from draftline.actors.cluster import beside_driver
+from draftline.actors.notices import Notice, Repeats
 
 _LOAD_DEATHS_PER_ACTOR = 5
 _FRUITLESS_STARTS = 12
@@ -30,28 +32,50 @@ class History:
     running: bool = False
 
 
+class Effort(NamedTuple):
+    """What one worker's engine has done since it started."""
+
+    rows_in_hand: float = 0
+    """Input rows that have a result but are not yet stored."""
+    tokens: int = 0
+    running: int = 0
+    """Requests that are being computed."""
+    finished: int = 0
+    finished_tokens: int = 0
+    """The part of `tokens` that belongs to finished requests."""
+
+
 @dataclass(frozen=True)
 class Activity:
     seconds: float
     """Since the first worker loaded its model; 0 until then."""
+    started: bool
+    """Whether any worker has begun to load it."""
+    workers: int
+    """Those that are generating now."""
+    planned_workers: int
     restarts: int
-    rows_in_hand: int
-    """Rows that have a result but are not yet stored."""
-    tokens: int
+    effort: Effort
+    """Summed over the workers."""
+    notices: list[Notice]
+    """Those that came since the last look."""
 
 
 class Ledger:
     def __init__(self, actors: int) -> None:
         self._actors = actors
         self._histories: dict[str, History] = {}
-        self._reports: dict[str, tuple[float, int, int]] = {}
-        self._starts = self._unfinished_loads = self._fruitless_starts = 0
+        self._reports: dict[str, tuple[float, Effort]] = {}
+        self._starts: Counter[str] = Counter()
+        self._unfinished_loads = self._fruitless_starts = 0
         self._first_loaded: float | None = None
         self._cause: str | None = None
+        self._notices: list[Notice] = []
+        self._repeats = Repeats()
 
-    def loading(self) -> str | None:
+    def loading(self, actor_id: str = "") -> str | None:
         """A worker is about to load the model. Returns why it should not, since Ray would restart it for ever."""
-        self._starts += 1
+        self._starts[actor_id] += 1
         self._unfinished_loads += 1
         self._fruitless_starts += 1
         if self._unfinished_loads > _LOAD_DEATHS_PER_ACTOR * self._actors:
@@ -98,16 +122,32 @@ class Ledger:
         if not history.deaths:  # otherwise keep it: Ray may replay a task whose output was lost
             del self._histories[batch]
 
-    def report(self, worker: str, rows_in_hand: int, tokens: int) -> None:
-        self._reports[worker] = (time.monotonic(), rows_in_hand, tokens)
+    def report(self, process: str, effort: Effort) -> None:
+        self._reports[process] = (time.monotonic(), effort)
+
+    def notify(self, notice: Notice) -> None:
+        if self._repeats.is_new(notice):
+            self._notices.append(notice)
 
     def activity(self) -> Activity:
-        recent = time.monotonic() - _STALE_REPORT_S
+        now = time.monotonic()
+        live = [effort for when, effort in self._reports.values() if now - when < _STALE_REPORT_S]
+        ever = [effort for _, effort in self._reports.values()]
+        notices, self._notices = self._notices, []
         return Activity(
-            seconds=time.monotonic() - self._first_loaded if self._first_loaded else 0,
-            restarts=max(0, self._starts - self._actors),
-            rows_in_hand=sum(rows for when, rows, _ in self._reports.values() if when > recent),
-            tokens=sum(tokens for _, _, tokens in self._reports.values()),
+            seconds=now - self._first_loaded if self._first_loaded else 0,
+            started=bool(self._starts),
+            workers=min(len(live), self._actors),
+            planned_workers=self._actors,
+            restarts=self._starts.total() - min(len(self._starts), self._actors),
+            effort=Effort(
+                rows_in_hand=sum(effort.rows_in_hand for effort in live),
+                tokens=sum(effort.tokens for effort in ever),
+                running=sum(effort.running for effort in live),
+                finished=sum(effort.finished for effort in ever),
+                finished_tokens=sum(effort.finished_tokens for effort in ever),
+            ),
+            notices=notices,
         )
 
     def _history(self, batch: str) -> History:
@@ -115,6 +155,4 @@ class Ledger:
 
 
 def start_ledger(actors: int) -> Any:
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": here}
-    return ray.remote(Ledger).options(**options).remote(actors)
+    return ray.remote(Ledger).options(**beside_driver()).remote(actors)

@@ -29,6 +29,8 @@ class Row:
     """The row's own, which go on top of the job's."""
     request: Request | None = None
     """Set if the caller has encoded the row already."""
+    nbytes: int = 0
+    """The size of its input record."""
 
     def failed(self, code: str, message: str) -> Result:
         return Result.failed(self.id, RowError(code, f"{self.origin}: {message}"))

@@ -10,3 +10,5 @@ class ClusterConfig(Section):
     actors: PositiveInt | None = None
     gpus_per_actor: NonNegativeFloat | None = None
     cpus_per_actor: PositiveFloat | None = None
+    wait_minutes: NonNegativeFloat = 30
+    """How long to wait for room for the first actor, on a cluster that Draftline did not start."""

@@ -93,7 +93,7 @@ def resolve(
     if device == "auto":
         device = "cuda" if hardware.gpu else "cpu"
     if dtype == "auto":
-        dtype = "bfloat16" if hardware.gpu else "float32"
+        dtype = "bfloat16" if hardware.gpu or settings.model.quantization == "int8" else "float32"
         if backend == "vllm" and not hardware.bfloat16:  # PyTorch emulates it there, but vLLM refuses
             dtype = "float16"
     engine = settings.engine.model_copy(update={"backend": backend, "device": device})

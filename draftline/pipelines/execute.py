@@ -5,14 +5,13 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import pyarrow as pa
 import ray
 import ray.data
-from ray.data._internal.execution import streaming_executor_state
 
-from draftline.actors.cluster import Pool, muted_stderr
+from draftline.actors.pool import Pool
+from draftline.actors.ray_internals import stoppable_blocks
 from draftline.actors.worker import Loader
 from draftline.configs import JobConfig
 from draftline.console import last_line
@@ -25,8 +24,6 @@ from draftline.pipelines.part_writer import Outcome, PartWriter
 # full even if only one row in so many is long.
 _ROWS_IN_REACH_PER_SEQUENCE = 32
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
-# Units are queued well ahead, and Ray Data's ten passes a second cost a small machine a few percent of its speed.
-_SCHEDULING_INTERVAL_S = 0.4
 
 
 def actor_pool(pool: Pool, config: JobConfig, rows_per_block: int, blocks: int | None = None) -> dict[str, Any]:
@@ -56,10 +53,7 @@ def running(
     ledger: Any,
 ) -> Iterator[Iterator[Outcome]]:
     """The units' outcomes as they finish. Leaving the block stops the actors."""
-    with (
-        _silenced("ray.data"),
-        mock.patch.object(streaming_executor_state, "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S", _SCHEDULING_INTERVAL_S),
-    ):
+    with _silenced("ray.data"):
         dataset = ray.data.from_blocks([pa.Table.from_pylist([unit._asdict()]) for unit in units])
         context = dataset.context
         context.enable_progress_bars = context.print_on_execution_start = False
@@ -72,24 +66,17 @@ def running(
             fn_constructor_args=(config, folder, retry, loader, ledger),
             **actor_pool(pool, config, math.ceil(sum(unit.rows for unit in units) / len(units)), len(units)),
         )
-        # Ray Data's public iterators leave the actors working when the reader gives up.
-        executor = dataset._create_executor()
-        try:
-            with muted_stderr():  # a false alarm about the actors' constructor arguments
-                bundles = dataset._build_bundle_iterator(executor)
-            yield _outcomes(bundles)
-        finally:
-            executor.shutdown(force=True)
+        with stoppable_blocks(dataset) as blocks:
+            yield _outcomes(blocks)
 
 
-def _outcomes(bundles: Iterator[Any]) -> Iterator[Outcome]:
+def _outcomes(blocks: Iterator[Any]) -> Iterator[Outcome]:
     try:
-        for bundle in bundles:
-            for block in ray.get(list(bundle.block_refs)):
-                for outcome in map(Outcome.model_validate_json, block["outcome"].to_pylist()):
-                    if outcome.failure:
-                        raise (RefusedError if outcome.refused else DraftlineError)(outcome.failure)
-                    yield outcome
+        for block in blocks:
+            for outcome in map(Outcome.model_validate_json, ray.get(block)["outcome"].to_pylist()):
+                if outcome.failure:
+                    raise (RefusedError if outcome.refused else DraftlineError)(outcome.failure)
+                yield outcome
     except ray.exceptions.RayError as error:
         raise DraftlineError(f"Ray stopped the job ({last_line(error)}); run the same command to resume") from error
 

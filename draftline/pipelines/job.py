@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 
 import ray
 
-from draftline.actors.cluster import Pool, plan_pool, ray_session
+from draftline.actors.cluster import ray_session
+from draftline.actors.pool import Pool, await_pool
 from draftline.actors.worker import Loader
 from draftline.actors.worker_ledger import start_ledger
 from draftline.actors.worker_rows import RowEncoder
@@ -140,10 +141,13 @@ class _Job:
                 (self._location / unit.part_name).remove()
         ledger = start_ledger(pool.actors)
         self._resources.callback(ray.kill, ledger)
+        advise = self._is_new and self._config.model.dtype == "auto"
         started, ended = float("inf"), 0.0
         try:
             with (
-                JobProgress(ledger, sum(unit.rows for unit in inventory.done), plan.rows_total) as progress,
+                JobProgress(
+                    ledger, sum(unit.rows for unit in inventory.done), plan.rows_total, advise=advise
+                ) as progress,
                 running(units, config, folder, pool, retry=retry, loader=self._loader, ledger=ledger) as outcomes,
             ):
                 for outcome in outcomes:
@@ -169,12 +173,11 @@ class _Job:
         self._stage_again(folder, files, units)
         pool = self._pool()
         config = pin(config, checkpoint, choose(config, [], on_gpu=pool.gpus > 0))
-        device = f"{pool.gpus:g} GPU(s)" if pool.gpus else f"{pool.threads} CPU thread(s)"
         say(
             f"Model    {config.model.name} ({config.model.dtype})",
             f"Backend  {config.engine.backend}: {manifest.backend_reason}",
             *describe_plan(config, manifest.plan),
-            f"Workers  {pool.actors}, each with {device}",
+            *pool.describe(),
         )
         if not self._is_new:
             say(f"Resuming with {len(units):,} part(s) to run")
@@ -202,7 +205,7 @@ class _Job:
 
     def _pool(self) -> Pool:
         self._connect()
-        return plan_pool(self._config)
+        return await_pool(self._config)
 
     def _connect(self) -> None:
         self._resources.enter_context(ray_session(self._config.cluster.address))

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from draftline.actors.cluster import ray_session
+from draftline.actors.cluster import ray_session, with_absolute_folders
 from draftline.configs import JobConfig
 from draftline.errors import RefusedError
 from draftline.pipelines.storage import Location
@@ -24,21 +24,19 @@ def with_absolute_paths(config: JobConfig) -> JobConfig:
     """`config` with its local paths made independent of this process's working directory and home."""
 
     def absolute(path: str | None) -> str | None:
-        return path and str(Location.parse(path))
+        return path if not path or path.startswith("hf://") else str(Location.parse(path))
 
-    name = config.model.name
-    is_folder = name.startswith(("/", ".", "~")) or os.path.isdir(name)
     changes = {
-        "model": {"name": absolute(name) if is_folder else name, "mtp_head": absolute(config.model.mtp_head)},
-        "input": {"paths": [absolute(path) for path in config.input.paths]},
-        "output": {"path": absolute(config.output.path)},
+        "model": with_absolute_folders(config.model),
+        "input": config.input.model_copy(update={"paths": [absolute(path) for path in config.input.paths]}),
+        "output": config.output.model_copy(update={"path": absolute(config.output.path)}),
     }
-    return config.model_copy(update={key: getattr(config, key).model_copy(update=new) for key, new in changes.items()})
+    return config.model_copy(update=changes)
 
 
 def local_paths(config: JobConfig) -> list[tuple[str, str]]:
     """(setting, path) for each absolute local path."""
-    named = [("model.name", config.model.name), ("model.mtp_head", config.model.mtp_head)]
+    named = [(f"model.{key}", getattr(config.model, key)) for key in ("name", "adapter", "mtp_head")]
     named += [*(("input.paths", path) for path in config.input.paths), ("output.path", config.output.path)]
     return [(setting, path) for setting, path in named if path and os.path.isabs(path)]
 

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from draftline.actors.cluster import plan_pool
+from draftline.actors.pool import await_pool, plan_pool
 from draftline.actors.worker import Loader, Worker
 from draftline.actors.worker_ledger import start_ledger
 from draftline.actors.worker_rows import Row, RowEncoder
@@ -46,15 +46,17 @@ def generate(dataset: "ray.data.Dataset", config: JobConfig, *, _loader: Loader 
     checkpoint = loader.checkpoint(config)
     RowEncoder(checkpoint, config.input)
     pool = plan_pool(config)
-    if ray.cluster_resources().get("CPU", 0) - pool.actors * pool.cpus < 1:
+    if not pool.room:
+        pool = await_pool(config)
+    if pool.room >= pool.actors and ray.cluster_resources().get("CPU", 0) - pool.actors * pool.cpus < 1:
         pool = replace(pool, cpus=0)  # the pipeline's other stages would wait for ever for a CPU
     choice = choose(config, [], on_gpu=pool.gpus > 0)
-    say(f"Backend  {choice.backend}: {choice.reason}")
+    say(f"Backend  {choice.backend}: {choice.reason}", *pool.describe())
 
     rows_per_block = config.output.rows_per_part or _ROWS_PER_BLOCK
     results = dataset.repartition(target_num_rows_per_block=rows_per_block)
     results.context.execution_no_progress_timeout_s = -1  # a slow model is not a stuck one
-    if pool.actors > 1:  # or the first to load would take every block of a small dataset
+    if 1 < pool.actors <= pool.room:  # or the first to load would take every block of a small dataset
         results.context.wait_for_min_actors_s = _WAIT_FOR_ACTORS_S
     return results.map_batches(
         Generate,

@@ -7,6 +7,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -14,12 +15,12 @@ from typing import IO, Any
 import fsspec
 
 from draftline.errors import DraftlineError, RefusedError
+from draftline.pipelines import s3
 
 TEMPORARY_NAME = re.compile(r"_[0-9a-f]{32}\.tmp")
 _WRITE_ATTEMPTS = 3
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# botocore's standard mode backs off when S3 throttles.
-_S3_CLIENT = {"retries": {"mode": "standard", "max_attempts": 4}, "connect_timeout": 10}
+_PARALLEL_DELETES = 16
 
 
 class StorageError(DraftlineError):
@@ -64,6 +65,12 @@ class Location:
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         return cls(rest.strip("/"), True, endpoint)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A location that arrives from a driver has been used there."""
+        vars(self).update(state)
+        if self.on_s3:
+            s3.assume_reachable(self.endpoint)
+
     def __str__(self) -> str:
         return f"s3://{self.path}" if self.on_s3 else self.path
 
@@ -76,10 +83,7 @@ class Location:
 
     @property
     def fs(self) -> Any:
-        if not self.on_s3:
-            return fsspec.filesystem("file")
-        # A cached listing would hide what other processes write.
-        return fsspec.filesystem("s3", endpoint_url=self.endpoint, use_listings_cache=False, config_kwargs=_S3_CLIENT)
+        return s3.filesystem(self.endpoint) if self.on_s3 else fsspec.filesystem("file")
 
     @contextlib.contextmanager
     def explained(self, action: str) -> Iterator[None]:
@@ -119,7 +123,7 @@ class Location:
         """Publish `data` atomically. Without `replace`, returns False if another writer was first."""
         with self.explained("write"):
             try:
-                for attempt in range(_WRITE_ATTEMPTS - 1):
+                for attempt in range(0 if self.on_s3 else _WRITE_ATTEMPTS - 1):  # the S3 client has its own retries
                     try:
                         return self._write(data, replace)
                     except OSError as error:
@@ -152,7 +156,13 @@ class Location:
     def remove(self) -> None:
         """Delete a file, or a folder with all it holds."""
         with self.explained("delete"), contextlib.suppress(FileNotFoundError):
-            self.fs.rm(self.path, recursive=True)
+            fs = self.fs
+            if not self.on_s3:
+                fs.rm(self.path, recursive=True)
+                return
+            # s3fs's `rm` reads `run[1]` as a pattern, and uses a bulk delete that Google Cloud Storage lacks.
+            with ThreadPoolExecutor(_PARALLEL_DELETES) as threads:
+                list(threads.map(fs.rm_file, fs.find(self.path)))
 
     def remove_if_empty(self) -> None:
         if not self.on_s3:
@@ -160,8 +170,10 @@ class Location:
                 os.rmdir(self.path)
 
     def _write(self, data: bytes, replace: bool) -> bool:
-        if self.on_s3:
-            self.fs.pipe_file(self.path, data, mode="overwrite" if replace else "create")
+        if self.on_s3 and replace:
+            self.fs.pipe_file(self.path, data)
+        elif self.on_s3:
+            s3.create(self.fs, self.path, data)
         else:
             with _local_draft(Path(self.path), replace) as file:
                 file.write(data)

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -18,6 +17,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 import draftline
+from draftline.actors.cluster import environment
 from draftline.configs import JobConfig
 from draftline.console import first_line, last_line, say
 from draftline.errors import DraftlineError, RefusedError
@@ -92,10 +92,9 @@ def _shown(url: str) -> str:
 
 
 def _connect(url: str) -> JobSubmissionClient:
-    for name in ("dashboard_sdk", "job.sdk"):
-        logging.getLogger(f"ray.dashboard.modules.{name}").setLevel(logging.ERROR)
-    logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.ERROR)
-    with mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=url):  # RAY_ADDRESS would win over the argument
+    for name in ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging"):
+        logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+    with environment({"RAY_API_SERVER_ADDRESS": url}):  # RAY_ADDRESS would win over the argument
         return JobSubmissionClient(url)
 
 

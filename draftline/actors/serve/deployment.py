@@ -1,7 +1,6 @@
 """The Ray Serve deployment: each replica holds one engine."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -11,15 +10,19 @@ from prometheus_client import Metric
 from ray import serve
 from ray.serve.config import BackpressureConfig
 from ray.serve.handle import DeploymentHandle
+from ray.util.queue import Queue
 
-from draftline.actors.cluster import plan_pool
+from draftline.actors.cluster import with_absolute_folders
+from draftline.actors.notices import forward_notices
+from draftline.actors.pool import Pool, plan_pool
 from draftline.actors.serve.auth import key_digest
 from draftline.actors.serve.completions import RETRY_AFTER_S, Completions
 from draftline.actors.serve.intake import Intake, check_width
 from draftline.actors.serve.metrics import Page
 from draftline.actors.serve.routes import build_routes
 from draftline.configs import EngineSettings, JobConfig
-from draftline.engine.backends import Choice, Hardware, choose_backend, create_engine, resolve
+from draftline.console import say
+from draftline.engine.backends import ResolvedSettings, create_engine, require_device, resolve
 from draftline.engine.protocol import Engine
 from draftline.engine.thread import EngineThread
 from draftline.errors import DraftlineError
@@ -35,16 +38,30 @@ _METRICS_TIMEOUT_S = 10
 @serve.ingress()
 class Replica:
     def __init__(
-        self, config: JobConfig, settings: EngineSettings, on_gpu: bool, digest: bytes | None, create: EngineFactory
+        self,
+        config: JobConfig,
+        settings: EngineSettings,
+        digest: bytes | None,
+        create: EngineFactory,
+        news: Queue | None,
     ) -> None:
+        """`news` takes this replica's warnings, and the error that stops it from starting, to `draftline serve`."""
         self._digest = digest or key_digest()
+        tell = (lambda _: None) if news is None else news.actor.put_nowait.remote
+        forward_notices(tell)
         try:
-            self._intake = Intake(config, resolve(settings, hardware=Hardware(on_gpu)))
-            self._engine = EngineThread(partial(create, settings))
-        except DraftlineError:
-            raise
-        except Exception as error:  # `draftline serve` finds the cause in Ray's report by this type
-            raise DraftlineError(f"the engine did not start: {type(error).__name__}: {error}") from error
+            require_device(settings.engine.device)
+            resolved = resolve(settings)
+            self._intake = Intake(config, resolved)
+            self._engine = EngineThread(partial(create, resolved.settings))
+        except Exception as error:
+            unforeseen = DraftlineError(f"the engine did not start: {type(error).__name__}: {error}")
+            failure = error if isinstance(error, DraftlineError) else unforeseen
+            if news is not None:
+                news.put(failure)
+            if failure is error:
+                raise
+            raise failure from error
         self._completions = Completions(self._engine, self._intake, config.serve, self._digest)
         self._draining = False
 
@@ -83,16 +100,25 @@ def build_app(settings: dict[str, Any]) -> serve.Application:
     return plan_app(JobConfig.parse(settings))[0]
 
 
+def most_replicas(config: JobConfig) -> int | None:
+    return config.serve.autoscaling.max_replicas if config.serve.autoscaling else config.serve.replicas
+
+
 def plan_app(
-    config: JobConfig, create: EngineFactory = create_engine, *, start_attempts: int = 3
-) -> tuple[serve.Application, Choice]:
-    """Fit the application to the connected cluster, or refuse its settings. Loads no weights."""
+    config: JobConfig,
+    create: EngineFactory = create_engine,
+    *,
+    pool: Pool | None = None,
+    news: Queue | None = None,
+    start_attempts: int = 3,
+) -> tuple[serve.Application, ResolvedSettings]:
+    """Fit the application to the connected cluster, or refuse its settings. Loads no weights, and waits for no node."""
     limits = config.serve
     check_width(config.decoding, limits)
-    pool = plan_pool(config, limits.autoscaling.max_replicas if limits.autoscaling else limits.replicas)
-    settings = _with_absolute_folders(config.engine_settings())
-    on_gpu = pool.gpus > 0
-    choice = choose_backend(settings, [config.decoding], on_gpu=on_gpu)
+    pool = pool or plan_pool(config, most_replicas(config))
+    resolved = resolve(config.engine_settings(), [config.decoding], pool.hardware)
+    for warning in pool.warnings:
+        say(f"warning: {warning}")
     scaling: dict[str, Any] = {"num_replicas": pool.actors}
     if limits.autoscaling:
         scaling = {"autoscaling_config": limits.autoscaling.model_dump()}
@@ -108,11 +134,12 @@ def plan_app(
         graceful_shutdown_timeout_s=limits.drain_timeout_s + 5,
         **scaling,
     )(Replica)
-    return deployment.bind(config, choice.pin(settings), on_gpu, key_digest(), create), choice
+    return deployment.bind(config, _for_replicas(config, resolved), key_digest(), create, news), resolved
 
 
-def _with_absolute_folders(settings: EngineSettings) -> EngineSettings:
-    """A replica on a joined cluster has another working directory."""
-    given = {"name": settings.model.name, "mtp_head": settings.model.mtp_head}
-    folders = {key: os.path.abspath(path) for key, path in given.items() if path and os.path.isdir(path)}
-    return settings.model_copy(update={"model": settings.model.model_copy(update=folders)})
+def _for_replicas(config: JobConfig, resolved: ResolvedSettings) -> EngineSettings:
+    """A replica may start days later, in another working directory, on a kind of GPU that is not yet known."""
+    model = with_absolute_folders(config.model)
+    if commit := resolved.checkpoint.commit:
+        model = model.model_copy(update={"revision": commit})
+    return resolved.settings.model_copy(update={"model": model})

@@ -3,7 +3,7 @@
 import contextlib
 import ipaddress
 import logging
-import re
+import math
 import signal
 import socket
 import time
@@ -14,10 +14,13 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatus
+from ray.util.queue import Queue
 
-from draftline.actors.cluster import ray_session
+from draftline.actors.cluster import beside_driver, ray_session
+from draftline.actors.notices import Repeats
+from draftline.actors.pool import await_pool
 from draftline.actors.serve.auth import KEY_VARIABLE, key_digest
-from draftline.actors.serve.deployment import plan_app
+from draftline.actors.serve.deployment import most_replicas, plan_app
 from draftline.configs import JobConfig
 from draftline.console import last_line, say
 from draftline.errors import DraftlineError, RefusedError
@@ -32,6 +35,24 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 _CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5"}}}
 
 
+class _News:
+    """What the replicas have to tell the user. Ray Serve passes on a failed start only as a traceback's text."""
+
+    def __init__(self, *, advise: bool) -> None:
+        self.queue = Queue(actor_options=beside_driver())
+        self._advise, self._repeats = advise, Repeats()
+
+    def say_notices(self) -> DraftlineError | None:
+        """Returns why a replica did not start, if one has said so since the last call."""
+        failure = None
+        for item in self.queue.get_nowait_batch(self.queue.size()):
+            if isinstance(item, DraftlineError):
+                failure = item
+            elif (self._advise or not item.is_advice) and self._repeats.is_new(item):
+                say(str(item))
+        return failure
+
+
 def run_server(config: JobConfig, *, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Serve until SIGINT or SIGTERM, then let the requests in flight finish. Call it from the main thread."""
     address = _free_address(host, port)
@@ -40,15 +61,16 @@ def run_server(config: JobConfig, *, host: str = "127.0.0.1", port: int = 8000) 
     with _signals_interrupt():
         Checkpoint.open(config.model)
         with ray_session(config.cluster.address):
-            application, choice = plan_app(config, start_attempts=1)
-            say(f"Loading {config.model.name} on the {choice.backend} backend ({choice.reason}), in {choice.dtype}")
+            pool, news = await_pool(config, most_replicas(config)), _News(advise=config.model.dtype == "auto")
+            application, plan = plan_app(config, pool=pool, news=news.queue, start_attempts=1)
+            say(f"Loading {config.model.name} on the {plan.backend} backend ({plan.reason}), in {plan.dtype}")
             with _serve_instance(address, port):
                 target = serve.RunTarget(application, name=_APPLICATION, logging_config=_LOGGING)
                 [replicas] = serve.run_many([target], wait_for_applications_running=False)
-                _wait_until_running()
+                _wait_until_running(news, max(1, pool.room) if pool.room < pool.actors else math.inf)
                 with contextlib.suppress(KeyboardInterrupt):
                     say(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
-                    _watch()
+                    _watch(news)
                 _drain(replicas, config.serve.drain_timeout_s)
 
 
@@ -93,18 +115,23 @@ def _serve_instance(address: str, port: int) -> Iterator[None]:
         serve.shutdown()
 
 
-def _wait_until_running() -> None:
-    while (status := serve.status().applications[_APPLICATION]).status != ApplicationStatus.RUNNING:
+def _wait_until_running(news: _News, enough: float) -> None:
+    """Replicas beyond `enough` need nodes that are not up yet, and join later."""
+    while True:
+        status = serve.status().applications[_APPLICATION]
+        if failure := news.say_notices():
+            raise failure
+        deployments = status.deployments.values()
+        running = sum(deployment.replica_states.get("RUNNING", 0) for deployment in deployments)
+        if status.status == ApplicationStatus.RUNNING or running >= enough:
+            return
         if status.status == ApplicationStatus.DEPLOY_FAILED:
-            # `serve.run` would raise without the cause, which is in the deployment's report.
-            report = "\n".join([status.message, *(deployment.message for deployment in status.deployments.values())])
-            if ours := re.search(r".*^draftline\.errors\.(\w+): (.*)", report, re.DOTALL | re.MULTILINE):
-                raise (RefusedError if ours[1] == "RefusedError" else DraftlineError)(ours[2].strip())
+            report = "\n".join([status.message, *(deployment.message for deployment in deployments)])
             raise DraftlineError(f"the endpoint did not start: {report.strip()}")
         time.sleep(0.2)
 
 
-def _watch() -> None:
+def _watch(news: _News) -> None:
     """Say when the endpoint's health changes. Ends only by an exception."""
     healthy = True
     while True:
@@ -113,6 +140,8 @@ def _watch() -> None:
             status = serve.status().applications[_APPLICATION].status
         except (KeyError, RayError, RayServeException):
             raise DraftlineError("the endpoint was removed, or its Ray cluster has stopped") from None
+        if failure := news.say_notices():
+            say(f"warning: a replica did not start: {failure}")
         if healthy != (status != ApplicationStatus.UNHEALTHY):
             healthy = not healthy
             say("All replicas are healthy again" if healthy else "warning: a replica failed and is being replaced")

@@ -6,9 +6,13 @@ from draftline.configs import EngineSettings
 from draftline.configs.decoding import MAX_TOP_LOGPROBS
 from draftline.models.checkpoint import Checkpoint
 
+FIT_CONTEXT = -1
+"""As `max_model_len`: the model's whole context, or as much of it as the cache can hold."""
 _GIB = 2**30
 _CPU_CACHE_GIB = 4  # left alone, vLLM claims nearly all of the machine's memory
 _CPU_BLOCK_SIZE = 32  # its default of 128 shares few prefixes
+_GPU_MEMORY_UTILIZATION = 0.92  # vLLM's default, which is a share of the whole GPU
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
 _DRAFT_TOKENS = {"lookup": 5, "mtp": 2}
 _LOOKUP = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
@@ -27,7 +31,7 @@ def engine_arguments(settings: EngineSettings, checkpoint: Checkpoint, *, on_gpu
     arguments: dict[str, Any] = {
         "model": str(checkpoint.folder),
         "dtype": settings.model.dtype,
-        "max_model_len": checkpoint.max_length,
+        "max_model_len": checkpoint.max_length if settings.model.max_length else FIT_CONTEXT,
         "max_num_seqs": engine.max_sequences,
         "tensor_parallel_size": settings.gpus,
         "load_format": "safetensors",
@@ -39,8 +43,17 @@ def engine_arguments(settings: EngineSettings, checkpoint: Checkpoint, *, on_gpu
     }
     if "vision_config" in checkpoint.config:
         arguments["language_model_only"] = True
+    if changes := checkpoint.config_changes:
+        arguments["hf_overrides"] = changes
+    if adapter := checkpoint.adapter:
+        rank = next((rank for rank in _LORA_RANKS if rank >= adapter.rank), adapter.rank)
+        arguments |= {"enable_lora": True, "max_lora_rank": rank}
+        if (adapter.folder / "tokenizer.json").is_file():
+            arguments["tokenizer"] = str(adapter.folder)
     if not on_gpu:
         arguments["block_size"] = _CPU_BLOCK_SIZE
+    elif settings.memory_share < 1:
+        arguments["gpu_memory_utilization"] = _GPU_MEMORY_UTILIZATION * settings.memory_share
     if cache_gib := engine.kv_cache_gib or (None if on_gpu else _CPU_CACHE_GIB):
         arguments["kv_cache_memory_bytes"] = int(cache_gib * _GIB)
     if first_gpu := int(engine.device.partition(":")[2] or 0):
@@ -59,6 +72,7 @@ def default_environment(*, on_gpu: bool, threads: int) -> dict[str, str]:
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads and may have touched CUDA
         "VLLM_HOST_IP": "127.0.0.1",  # one engine's workers share a node
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it needs nvcc at start-up, and seeded requests never use it
     }
     # Binding would put every actor of a node on the same cores.
     cpu = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}

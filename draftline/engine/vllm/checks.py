@@ -25,6 +25,8 @@ def check_vllm(settings: EngineSettings) -> None:
     check_passthrough(settings.engine.vllm_args)
     if settings.speculation.method != "auto" and settings.engine.vllm_args.get("speculative_config"):
         raise RefusedError("give speculation.method or engine.vllm_args.speculative_config, not both")
+    if settings.model.config_overrides and settings.engine.vllm_args.get("hf_overrides"):
+        raise RefusedError("give model.config_overrides or engine.vllm_args.hf_overrides, not both")
 
 
 def vllm_gaps(settings: EngineSettings, decodings: Iterable[DecodingConfig], *, on_gpu: bool) -> list[str]:
@@ -37,6 +39,8 @@ def vllm_gaps(settings: EngineSettings, decodings: Iterable[DecodingConfig], *, 
 
 def _engine_gaps(settings: EngineSettings) -> Iterator[str]:
     method = settings.speculation.method
+    if settings.model.quantization == "int8":
+        yield "model.quantization: int8 (it has engine.vllm_args.quantization)"
     if settings.model.mtp_head and method in ("auto", "mtp"):
         yield "model.mtp_head"
     elif method == "mtp" and not _ships_mtp_head(settings.model):

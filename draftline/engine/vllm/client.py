@@ -5,35 +5,52 @@ import copy
 import dataclasses
 import difflib
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 from vllm.config import StructuredOutputsConfig
+from vllm.config.logging import LoggingConfig
 from vllm.exceptions import VLLMClientError
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from draftline.engine.vllm.arguments import FIT_CONTEXT
+from draftline.engine.vllm.causes import Causes
 from draftline.engine.vllm.rows import Output, Scored
 from draftline.engine.vllm.sampling import Submission
 from draftline.errors import DraftlineError, RefusedError, RowError
+from draftline.models.checkpoint import Checkpoint
 
 
 class Client:
     """vLLM's engine core runs ahead in a process of its own; `outputs` takes what its next step made."""
 
-    def __init__(self, arguments: dict[str, Any], *, on_gpu: bool) -> None:
+    def __init__(self, arguments: dict[str, Any], checkpoint: Checkpoint, *, on_gpu: bool) -> None:
         if on_gpu == current_platform.is_cpu():
             wanted = "a GPU" if on_gpu else "the CPU"
             raise RefusedError(f"the installed vLLM is not built for {wanted}; use engine.backend: native")
         self.counters: Counter[str] = Counter(steps=0, preemptions=0, drafted_tokens=0, accepted_tokens=0)
         self.cache_use = 0.0
-        self._engine = _start(arguments, lambda config, index: _Recorder(self))
-        self.max_length = int(self._engine.model_config.max_model_len)
+        self._causes = Causes()
+        self._engine = _start(arguments, lambda config, index: _Recorder(self), self._causes)
+        self._adapter = LoRARequest("adapter", 1, str(checkpoint.adapter.folder)) if checkpoint.adapter else None
+        if self._adapter:
+            self._load_adapter()
+        self.max_length = min(int(self._engine.model_config.max_model_len), checkpoint.max_length)
+        if arguments["max_model_len"] == FIT_CONTEXT and self.max_length < checkpoint.max_length:
+            warnings.warn(
+                f"vLLM has room for a context of {self.max_length:,} tokens, not the model's "
+                f"{checkpoint.max_length:,}, so longer prompts fail and longer outputs are cut; "
+                "set model.max_length to choose the limit",
+                stacklevel=1,
+            )
         self.pages = int(self._engine.vllm_config.cache_config.num_gpu_blocks)
 
     def submit(self, key: str, submission: Submission) -> None:
@@ -46,7 +63,8 @@ class Client:
                 detokenize=False,
                 flat_logprobs=True,
             )
-            self._engine.add_request(key, {"type": "token", "prompt_token_ids": submission.tokens}, parameters)
+            prompt = {"type": "token", "prompt_token_ids": submission.tokens}
+            self._engine.add_request(key, prompt, parameters, lora_request=self._adapter)
         except (VLLMClientError, ValueError) as error:
             raise RowError("invalid_row", f"vLLM refused the row: {error}") from None
 
@@ -59,10 +77,19 @@ class Client:
         try:
             return [(output.request_id, _read(output)) for output in self._engine.step()]
         except Exception as error:
-            raise DraftlineError(f"vLLM failed: {error}") from error
+            raise DraftlineError(f"vLLM failed: {self._causes.first() or error}") from error
 
     def close(self) -> None:
         self._engine.engine_core.shutdown()
+        self._causes.close()
+
+    def _load_adapter(self) -> None:
+        """Left to the first request, a failure here would kill the engine."""
+        try:
+            self._engine.add_lora(self._adapter)
+        except Exception as error:
+            self.close()
+            raise RefusedError(f"vLLM refused model.adapter ({error}); try engine.backend: native") from None
 
 
 class _Recorder(StatLoggerBase):
@@ -82,12 +109,15 @@ class _Recorder(StatLoggerBase):
         pass
 
 
-def _start(arguments: dict[str, Any], recorder: Any) -> Any:
+def _start(arguments: dict[str, Any], recorder: Any, causes: Causes) -> Any:
     known = [field.name for field in dataclasses.fields(EngineArgs)]
     for key in arguments.keys() - known:
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
         raise RefusedError(f"engine.vllm_args: vLLM has no argument {key!r} (did you mean {nearest!r}?)")
     arguments = copy.deepcopy(arguments)  # vLLM writes into nested settings
+    if envs.VLLM_CONFIGURE_LOGGING and not envs.VLLM_LOGGING_CONFIG_PATH and "logging_config" not in arguments:
+        file = causes.logging_config_file(envs.VLLM_LOGGING_LEVEL, envs.VLLM_LOGGING_STREAM)
+        arguments["logging_config"] = LoggingConfig(pylogging_config_file=file)
     try:
         arguments["structured_outputs_config"] = StructuredOutputsConfig(**arguments["structured_outputs_config"])
         with _main_module_hidden():  # LLM_CLASS selects vLLM's batch sizes for throughput
@@ -95,7 +125,8 @@ def _start(arguments: dict[str, Any], recorder: Any) -> Any:
     except (VLLMClientError, ValueError, TypeError) as error:
         raise RefusedError(f"vLLM refused the model or its settings: {_cause(error)}") from None
     except Exception as error:
-        raise DraftlineError(f"vLLM did not start: {error} (VLLM_LOGGING_LEVEL=INFO shows more)") from error
+        cause = causes.first() or f"{type(error).__name__}: {error}"
+        raise DraftlineError(f"vLLM did not start: {cause} (VLLM_LOGGING_LEVEL=INFO shows more)") from error
 
 
 def _cause(error: Exception) -> str:

@@ -27,7 +27,7 @@ class VllmEngine:
             os.environ.setdefault(name, value)
         from draftline.engine.vllm.client import Client  # vLLM reads some of the environment as it is imported
 
-        self._client = Client(arguments, on_gpu=on_gpu)
+        self._client = Client(arguments, self._checkpoint, on_gpu=on_gpu)
         self._grammars = Grammars(self._checkpoint)
         self._keys = map(str, itertools.count())
         self._rows: dict[Request, Row] = {}

@@ -1,0 +1,74 @@
+"""Every use of Ray that is not public API, each with its reason. They are why Ray's version is pinned."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ray._private import node, ray_constants, worker
+
+
+def started_by_this_process() -> bool:
+    """Whether `ray.init` made the connected cluster, which therefore cannot grow. No public call says so."""
+    return worker._global_node is not None and bool(worker._global_node.is_head())
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """Ray binds the machine's outward address unless a variable was set before it was imported."""
+    with _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+@contextlib.contextmanager
+def without_api_server() -> Iterator[None]:
+    """Even with no dashboard and no usage reports, it asks cloud metadata addresses for the provider's name."""
+    with _replaced(node.Node, "start_api_server", lambda *args, **kwargs: None):
+        yield
+
+
+@contextlib.contextmanager
+def stdout_kept_for_results() -> Iterator[None]:
+    """Ray prints a raylet's crash reports to standard output even with `log_to_driver` off."""
+    with _replaced(worker, "_worker_logs_enabled", False):
+        yield
+
+
+@contextlib.contextmanager
+def stoppable_blocks(dataset: Any) -> Iterator[Iterator[Any]]:
+    """References to a dataset's blocks as they are made. Leaving stops its actors, and so frees their GPUs.
+
+    Ray Data's public iterators leave the actors working when the reader gives up.
+    """
+    executor = dataset._create_executor()
+    try:
+        with muted_stderr():  # a false error about the actors' constructor arguments
+            bundles = dataset._build_bundle_iterator(executor)
+        yield (block for bundle in bundles for block in bundle.block_refs)
+    finally:
+        executor.shutdown(force=True)
+
+
+@contextlib.contextmanager
+def muted_stderr() -> Iterator[None]:
+    """For short calls during which Ray's C++ core writes notices that no setting turns off."""
+    sys.stderr.flush()
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
