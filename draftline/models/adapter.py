@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.errors import RefusedError
-from draftline.models.hub import DESCRIPTION_FILES
+from draftline.models.hub import DESCRIPTION_FILES, download_adapter
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -25,6 +25,10 @@ class Adapter:
     def open(cls, name: str) -> "Adapter":
         folder = Path(name).expanduser()
         commit = None
+        if not folder.is_dir():
+            name, _, revision = name.partition("@")
+            folder = download_adapter(name, revision or None)
+            commit = folder.name
         if not (folder / _CONFIG).is_file():
             raise RefusedError(f"{name} has no {_CONFIG}; model.adapter takes a PEFT LoRA's folder or hub id")
         if not (folder / _WEIGHTS).is_file():

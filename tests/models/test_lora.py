@@ -206,3 +206,18 @@ def test_an_adapters_own_chat_template_is_used(tiny, adapter):
     (adapter / "chat_template.jinja").unlink()
     with pytest.raises(RefusedError, match="lacks its chat template"):
         _ = open_checkpoint(tiny(), adapter).tokenizer
+
+
+def test_a_hub_adapter_is_pinned_to_its_commit(tiny, adapter, tmp_path, monkeypatch):
+    commit, repository = "ab" * 20, tmp_path / "cache" / "models--someone--lora"
+    shutil.copytree(adapter, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    checkpoint = open_checkpoint(tiny(), "someone/lora")
+    assert checkpoint.adapter.pinned == f"someone/lora@{commit}"
+    assert checkpoint.revision.endswith(commit)
+    torch.testing.assert_close(read_all(tiny(), checkpoint.adapter.pinned), read_all(tiny(), adapter), atol=0, rtol=0)
+    with pytest.raises(RefusedError, match=r"check model\.adapter"):
+        check_weights(open_checkpoint(tiny(), "someone/lora@another-branch"))
