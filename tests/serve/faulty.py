@@ -1,5 +1,7 @@
-"""The real engine, which a test can pause or break by making a file."""
+"""The real engine, which a test can pause, break or kill by making a file."""
 
+import os
+import signal
 import time
 
 from draftline.engine.backends import create_engine
@@ -15,6 +17,9 @@ class FaultyEngine:
     def step(self):
         if (self._switches / "break").exists():
             raise RuntimeError("the device fell off the bus")
+        if (self._switches / "kill").exists():
+            (self._switches / "kill").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
         if (self._switches / "pause").exists():
             time.sleep(0.02)
             return []

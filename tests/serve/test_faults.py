@@ -11,6 +11,7 @@ from ray import serve
 
 from draftline.actors.serve.deployment import plan_app
 from draftline.configs import JobConfig
+from draftline.endpoint.proxy import PROXY_ENVIRONMENT
 from tests.processes import free_port
 from tests.serve.faulty import FaultyEngine
 from tests.serve.support import MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, wait_for
@@ -29,7 +30,10 @@ def endpoint(ray_cluster, tiny, switches):
     limits = {"model_name": MODEL, "queue_limit": QUEUE_LIMIT, "drain_timeout_s": 0.5}
     config = JobConfig.parse({"model": tiny(), "serve": limits, "cluster": {"cpus_per_actor": 1}, **QUICK_TO_LOAD})
     port = free_port()
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    serve.start(
+        http_options={"host": "127.0.0.1", "port": port},
+        controller_options={"runtime_env": {"env_vars": PROXY_ENVIRONMENT}},
+    )
     try:
         serve.run(plan_app(config, partial(FaultyEngine, switches))[0], route_prefix="/llm")
         yield Endpoint(port, "/llm")
@@ -87,6 +91,20 @@ def test_a_dead_engine_fails_its_requests_and_is_replaced(endpoint, switches):
     wait_for(lambda: endpoint.raw("/health")[0] == 200)
     assert replica().isdisjoint(first)
     assert endpoint.complete(max_tokens=8, seed=1).choices[0].text == expected
+
+
+def test_a_killed_replicas_requests_end_with_openais_error_body(endpoint, switches):
+    stream = endpoint.complete(max_tokens=2000, n=16, stream=True, extra=LONG)
+    (switches / "pause").touch()
+    with ThreadPoolExecutor(1) as pool:
+        plain = pool.submit(endpoint.complete, max_tokens=2000, extra=LONG)
+        wait_for(lambda: endpoint.metrics()["held_prompts"] == 2)
+        (switches / "kill").touch()
+        assert (plain.exception().status_code, plain.exception().code) == (500, "replica_lost")
+    with pytest.raises(openai.APIError, match="replica was lost"):
+        list(stream)
+    (switches / "pause").unlink()
+    wait_for(lambda: endpoint.raw("/health")[0] == 200)
 
 
 def test_a_request_that_outlasts_the_drain_gets_a_503(endpoint, paused):

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP endpoint. `actors.serve` deploys it on Ray Serve."""
