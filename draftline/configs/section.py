@@ -6,7 +6,10 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from draftline.errors import RefusedError
+from draftline.errors import RefusedError, shortened
+
+_PROBLEMS_SHOWN = 3
+_LONGEST_KEY_SHOWN = 60
 
 
 class Section(BaseModel):
@@ -16,11 +19,15 @@ class Section(BaseModel):
 
     @classmethod
     def parse(cls, values: Any) -> Self:
-        """Validate `values`, or raise one `RefusedError` that names every wrong key."""
+        """Validate `values`, or raise one `RefusedError` that names the first wrong keys."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise RefusedError("; ".join(_describe(problem) for problem in error.errors())) from None
+            problems = error.errors(include_input=False, include_url=False)
+            described = [shortened(_describe(problem)) for problem in problems[:_PROBLEMS_SHOWN]]
+            if len(problems) > _PROBLEMS_SHOWN:
+                described.append(f"and {len(problems) - _PROBLEMS_SHOWN:,} more")
+            raise RefusedError("; ".join(described), _field_of(problems[0], cls)) from None
 
     @classmethod
     def resolve_aliases(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,7 +35,7 @@ class Section(BaseModel):
         for given, value in values.items():
             key = cls.aliases.get(given, given)
             if key in resolved and resolved[key] != value:
-                raise RefusedError(f"{key} is given twice, once by its alias; keep one")
+                raise RefusedError(f"{key} is given twice, once by its alias; keep one", key)
             resolved[key] = value
         return resolved
 
@@ -48,14 +55,27 @@ class Section(BaseModel):
         known = [*cls.model_fields, *cls.aliases]
         for key in values:
             if key not in known:
-                nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0.5)
+                shown = shortened(key, _LONGEST_KEY_SHOWN)
+                nearest = difflib.get_close_matches(shown, known, n=1, cutoff=0.5)
                 hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(cls.model_fields)}"
-                raise ValueError(f"unknown setting {key!r} ({hint})")
+                raise RefusedError(f"unknown setting {shown!r} ({hint})", shown)
         return values
+
+
+def _field_of(problem: Mapping[str, Any], section: Any) -> str | None:
+    """The dotted setting at fault. Pydantic's place goes on into the value, and stops short of a validator's key."""
+    names = []
+    for part in problem["loc"]:
+        if not (field := getattr(section, "model_fields", {}).get(part)):
+            break
+        names.append(part)
+        section = field.annotation
+    own = getattr(problem.get("ctx", {}).get("error"), "field", None)
+    return ".".join([*names, own] if own and own not in names[-1:] else names) or None
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
     # The rejected value is left out, since it may be a secret.
-    where = ".".join(str(part) for part in problem["loc"])
+    where = ".".join(shortened(part, _LONGEST_KEY_SHOWN) for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")
     return f"{where}: {message}" if where else message

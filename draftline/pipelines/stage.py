@@ -12,9 +12,9 @@ from draftline.actors.worker_ledger import start_ledger
 from draftline.actors.worker_rows import Row, RowEncoder
 from draftline.configs import JobConfig
 from draftline.console import say
+from draftline.engine.arrow_records import as_records, record_values
 from draftline.errors import RowError
 from draftline.pipelines.execute import actor_pool
-from draftline.pipelines.input.chunks import as_records, record_values
 from draftline.pipelines.input.columns import (
     check_prompt_source,
     find_column,

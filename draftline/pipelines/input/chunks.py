@@ -8,7 +8,6 @@ or a struct if it came from Parquet.
 import contextlib
 import csv
 import itertools
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ import pyarrow.parquet as pq
 
 from draftline.configs import InputConfig
 from draftline.console import first_line
+from draftline.engine.arrow_records import as_records
 from draftline.errors import RefusedError
 from draftline.pipelines.input.columns import Template, find_column, id_candidates, id_text, prompt_candidates
 from draftline.pipelines.input.csv_records import read_csv
@@ -147,20 +147,6 @@ class FileReader:
         )
         types: ColumnTypes = {field.name: field.type for field in records.type}
         return Chunk(table, types, rows[overrides].to_pylist(maps_as_pydicts="lossy") if overrides else [])
-
-
-def as_records(rows: pa.Table) -> pa.StructArray:
-    """A table's rows as structs. Dictionaries are spelled out, since they differ from chunk to chunk."""
-    columns = [
-        column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column for column in rows
-    ]
-    return pa.StructArray.from_arrays([column.combine_chunks() for column in columns], rows.column_names)
-
-
-def record_values(records: pa.Array) -> list[dict[str, Any] | None]:
-    if pa.types.is_struct(records.type):
-        return list(records.to_pylist(maps_as_pydicts="lossy"))
-    return [None if text is None else json.loads(text) for text in records.to_pylist()]
 
 
 def chunk_name(file_number: int, chunk_number: int) -> str:

@@ -103,7 +103,7 @@ def _note_decoding(scan: FileScan, given: Any, rows: RowReader, base: DecodingCo
             if (kind := frozenset(settings)) not in scan.decodings:
                 scan.decodings[kind] = batch_call(given, base).decoding
         elif not batch:
-            decoding = rows.decoding(given)
+            decoding = rows.rules.decoding(given)
             scan.decodings.setdefault(frozenset({decoding.strategy, *decoding.model_fields_set}), decoding)
 
 

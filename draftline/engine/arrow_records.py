@@ -1,0 +1,47 @@
+"""Arrow's rows as the Python values that JSON would have given."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+
+class _FromJson(dict[str, Any]):
+    """An object that was stored as JSON text, so its nulls are its own."""
+
+
+def as_records(rows: pa.Table) -> pa.StructArray:
+    """A table's rows as structs. Dictionaries are spelled out, since they differ from chunk to chunk."""
+    columns = [
+        column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column for column in rows
+    ]
+    return pa.StructArray.from_arrays([column.combine_chunks() for column in columns], rows.column_names)
+
+
+def record_values(records: pa.Array) -> list[dict[str, Any] | None]:
+    """From structs, or from JSON text."""
+    if not pa.types.is_struct(records.type):
+        return [None if text is None else json.loads(text) for text in records.to_pylist()]
+    values = records.to_pylist(maps_as_pydicts="lossy")
+    return [_parsed(value, records.type) for value in values] if "arrow.json" in str(records.type) else list(values)
+
+
+def without_padding(value: Any) -> Any:
+    """A struct has the keys of every row of its column, and holds null for those that this row never had."""
+    if type(value) is dict:
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
+    return [without_padding(item) for item in value] if isinstance(value, list) else value
+
+
+def _parsed(value: Any, kind: pa.DataType) -> Any:
+    """Hugging Face's `datasets` stores objects of mixed shapes in Arrow's JSON type, at any depth."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        try:
+            return json.loads(value, object_hook=_FromJson)
+        except (ValueError, RecursionError):
+            return value
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _parsed(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_parsed(item, kind.value_type) for item in value]
+    return value
