@@ -101,7 +101,7 @@ class _Job:
             RowEncoder(checkpoint, config.input)
             revision = checkpoint.revision
             pool = self._pool()
-            choice = choose(config, survey.decodings, on_gpu=pool.gpus > 0)
+            choice = choose(config, survey.decodings, pool.hardware)
             manifest = Manifest(
                 format_version=FORMAT_VERSION,
                 job_id=job_id,
@@ -172,7 +172,7 @@ class _Job:
         (folder.staging / "writable").write(b"")
         self._stage_again(folder, files, units)
         pool = self._pool()
-        config = pin(config, checkpoint, choose(config, [], on_gpu=pool.gpus > 0))
+        config = pin(config, checkpoint, choose(config, [], pool.hardware))
         say(
             f"Model    {config.model.name} ({config.model.dtype})",
             f"Backend  {config.engine.backend}: {manifest.backend_reason}",

@@ -1,5 +1,6 @@
 """Planning a new job: what its input holds, and how that is cut into parts."""
 
+import contextlib
 import math
 import os
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from draftline.configs import DecodingConfig, JobConfig
-from draftline.engine.backends import Choice, choose_backend
+from draftline.engine.backends import Hardware, ResolvedSettings, resolve
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.input.columns import (
@@ -19,6 +20,7 @@ from draftline.pipelines.input.columns import (
     prompt_candidates,
 )
 from draftline.pipelines.input.files import InputFile
+from draftline.pipelines.input.hub import locate, pinned
 from draftline.pipelines.input.scan import FileScan, Scanner, ScanTask, refuse_repeated_ids, scan_file
 from draftline.pipelines.input.schema import ColumnTypes, add_types, input_schema, json_columns
 from draftline.pipelines.output.manifest import Plan, PlannedFile, encode_schema
@@ -90,34 +92,44 @@ def survey_input(
     return Survey(planned, schema, limit if limit == total else None, list(decodings.values()), warnings)
 
 
-def choose(config: JobConfig, row_decodings: Sequence[DecodingConfig], *, on_gpu: bool) -> Choice:
-    """A backend that covers the rows' own settings too, if there is one. Else those rows become error rows."""
+def choose(config: JobConfig, row_decodings: Sequence[DecodingConfig], hardware: Hardware) -> ResolvedSettings:
+    """A backend that covers the rows' own settings too. Those that no backend covers become error rows."""
     settings = config.engine_settings()
-    try:
-        return choose_backend(settings, [config.decoding, *row_decodings], on_gpu=on_gpu)
-    except RefusedError:
-        return choose_backend(settings, [config.decoding], on_gpu=on_gpu)
+    resolved, covered = resolve(settings, [config.decoding], hardware), [config.decoding]
+    for decoding in row_decodings:
+        with contextlib.suppress(RefusedError):
+            resolved = resolve(settings, [*covered, decoding], hardware)
+            covered.append(decoding)
+    return resolved
 
 
 def refuse_on_any_hardware(config: JobConfig) -> None:
     """What no backend could run is refused before the input is read and the cluster is known."""
     try:
-        choose(config, [], on_gpu=False)
+        choose(config, [], Hardware(gpu=False))
     except RefusedError:
-        choose(config, [], on_gpu=True)
+        choose(config, [], Hardware(gpu=True))
 
 
-def pin(config: JobConfig, checkpoint: Checkpoint, choice: Choice) -> JobConfig:
+def pin_inputs(config: JobConfig, earlier: JobConfig | None = None) -> JobConfig:
+    """`config` with each hub dataset at one commit. A resume stays at the commits of the job's `earlier` settings."""
+    before = dict(enumerate(earlier.input.paths if earlier else []))
+    paths = [pinned(path, before.get(position)) for position, path in enumerate(config.input.paths)]
+    return config.model_copy(update={"input": config.input.model_copy(update={"paths": paths})})
+
+
+def pin(config: JobConfig, checkpoint: Checkpoint, resolved: ResolvedSettings) -> JobConfig:
     """`config` as every worker and every resume must understand it, whatever their working folder or the date."""
-    settings = choice.pin(config.engine_settings())
     model = {"revision": checkpoint.commit} if checkpoint.commit else {"name": os.path.abspath(checkpoint.folder)}
     if config.model.mtp_head:
         model["mtp_head"] = str(Location.parse(config.model.mtp_head))
-    paths = [str(Location.parse(path)) for path in config.input.paths]
+    if checkpoint.adapter:
+        model["adapter"] = checkpoint.adapter.pinned
+    paths = [str(locate(path)) for path in config.input.paths]
     return config.model_copy(
         update={
-            "model": settings.model.model_copy(update=model),
-            "engine": settings.engine,
+            "model": resolved.settings.model.model_copy(update=model),
+            "engine": resolved.settings.engine,
             "input": config.input.model_copy(update={"paths": paths}),
         }
     )

@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from draftline.actors.pool import gpus_per_actor
 from draftline.actors.worker_rows import Row, RowEncoder
 from draftline.configs import JobConfig
+from draftline.console import show
 from draftline.decoding.types import Request, Result
-from draftline.engine.backends import uses_gpu
+from draftline.engine.backends import Hardware
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.input.chunks import FileReader
 from draftline.pipelines.input.files import InputFile, find_files
@@ -32,7 +35,7 @@ def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
         if folder:
             refuse_changes(folder, config, files, limit)
             config = keep_resolved(folder.manifest, config)
-            print(JobReport.of(folder, folder.inventory()).describe())
+            show(JobReport.of(folder, folder.inventory()).describe())
         elif location:
             refuse_occupied(location)
         survey = survey_input(config, files, limit, None, scan_here)
@@ -40,24 +43,24 @@ def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
         rows = list(itertools.islice(read_rows(config, files, plan), _ROWS_COUNTED))
     checkpoint = Checkpoint.open(config.model)
     encoder = RowEncoder(checkpoint, config.input)
-    gpus = config.cluster.gpus_per_actor
-    choice = choose(config, survey.decodings, on_gpu=uses_gpu(config.engine_settings()) if gpus is None else gpus > 0)
+    here = Hardware.here(config.engine_settings())
+    choice = choose(config, survey.decodings, replace(here, gpu=gpus_per_actor(config, here.gpu) > 0))
 
-    print(f"Model    {config.model.name} ({choice.dtype}, a context of {checkpoint.max_length:,} tokens)")
-    print(f"Backend  {choice.backend}: {choice.reason}", *describe_plan(config, plan), sep="\n")
+    show(f"Model    {config.model.name} ({choice.dtype}, a context of {checkpoint.max_length:,} tokens)")
+    show(f"Backend  {choice.backend}: {choice.reason}", *describe_plan(config, plan))
     for warning in [*survey.warnings, *(f"{name} is of another format, so it is skipped" for name in skipped[:5])]:
-        print(f"warning: {warning}")
+        show(f"warning: {warning}")
     encoded = [encoder.encode(row) for row in rows]
     requests = [each for each in encoded if isinstance(each, Request)]
     failures = [each for each in encoded if isinstance(each, Result)]
     if requests:
-        print(*_token_counts(requests, len(rows), plan.rows_total), sep="\n")
+        show(*_token_counts(requests, len(rows), plan.rows_total))
     if failures:
-        print(f"Errors   {len(failures):,} of the first {len(rows):,} rows would be error rows, such as")
-        print(*(f"         {failure.error}" for failure in failures[:_ROWS_SHOWN]), sep="\n")
+        show(f"Errors   {len(failures):,} of the first {len(rows):,} rows would be error rows, such as")
+        show(*(f"         {failure.error}" for failure in failures[:_ROWS_SHOWN]))
     for request in requests[:_ROWS_SHOWN]:
         text = checkpoint.tokenizer.decode(request.prompt_token_ids, clean_up_tokenization_spaces=False)
-        print(f"\n--- {request.id} ({len(request.prompt_token_ids):,} tokens)\n{_shortened(text)}")
+        show(f"\n--- {request.id} ({len(request.prompt_token_ids):,} tokens)\n{_shortened(text)}")
 
 
 def read_rows(config: JobConfig, files: Sequence[InputFile], plan: Plan) -> Iterator[Row]:

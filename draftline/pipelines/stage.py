@@ -50,7 +50,7 @@ def generate(dataset: "ray.data.Dataset", config: JobConfig, *, _loader: Loader 
         pool = await_pool(config)
     if pool.room >= pool.actors and ray.cluster_resources().get("CPU", 0) - pool.actors * pool.cpus < 1:
         pool = replace(pool, cpus=0)  # the pipeline's other stages would wait for ever for a CPU
-    choice = choose(config, [], on_gpu=pool.gpus > 0)
+    choice = choose(config, [], pool.hardware)
     say(f"Backend  {choice.backend}: {choice.reason}", *pool.describe())
 
     rows_per_block = config.output.rows_per_part or _ROWS_PER_BLOCK

@@ -11,6 +11,7 @@ from typing import Any
 
 from draftline.configs import InputConfig
 from draftline.errors import RefusedError
+from draftline.pipelines.input.hub import locate
 from draftline.pipelines.storage import Location
 
 _FORMATS = {
@@ -58,7 +59,7 @@ def find_files(config: InputConfig, output: Location | None) -> tuple[list[Input
     found: dict[Location, dict[str, Any]] = {}
     skipped: list[str] = []
     for given in config.paths:
-        root = Location.parse(given)
+        root = locate(given)
         matched = False
         with root.explained("read"):
             for path, below, details in _expand(root):
