@@ -51,11 +51,11 @@ def measure_llm(options: argparse.Namespace, prompts: list[Messages]) -> dict[st
 
 
 @contextlib.contextmanager
-def server(options: argparse.Namespace) -> Iterator[str]:
+def server(model: str, settings: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "draftline.cli", "serve", "--model", options.model, "--port", str(port)]
-    command += [f"--set={setting}" for setting in (f"serve.queue_limit={options.clients}", *options.set)]
+    command = [sys.executable, "-m", "draftline.cli", "serve", "--model", model, "--port", str(port)]
+    command += [f"--set={setting}" for setting in settings]
     environment = {**os.environ, "DRAFTLINE_API_KEY": "", "RAY_ADDRESS": "local"}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -144,7 +144,7 @@ def main() -> int:
     # In a process of its own, so that its threads and memory are gone before the server starts.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         llm = pool.submit(measure_llm, options, prompts).result()
-    with server(options) as url:
+    with server(options.model, [f"serve.queue_limit={options.clients}", *options.set]) as url:
         served = asyncio.run(measure_server(options, prompts, url))
     print(json.dumps({"llm": llm, "serve": served, "ratio": served["tokens_per_s"] / llm["tokens_per_s"]}, indent=2))
     clean = served["outcomes"]["ok"] == len(prompts) and not served["overload_outcomes"]["failed"]

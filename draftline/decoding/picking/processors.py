@@ -53,26 +53,18 @@ class _Edits:
 def apply_processors(scores: Tensor, queries: Sequence[Query]) -> None:
     """Edit `scores` [queries, vocabulary] in place."""
     biases, repeats, counts, bans = _Edits(), _Edits(), _Edits(), _Edits()
-    bias_arrays: dict[Request, tuple[NDArray[np.int64], NDArray[np.float64]]] = {}  # shared by a row's samples
+    bias_arrays: dict[Request, tuple[NDArray[np.int64], NDArray[np.float64]]] = {}  # a row's samples share them
     for row, query in enumerate(queries):
-        decoding = query.request.decoding
-        if decoding.logit_bias:
-            if query.request not in bias_arrays:
-                bias = decoding.logit_bias
-                bias_arrays[query.request] = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
-            biases.add(row, *bias_arrays[query.request])
-        if query.banned:
-            bans.add(row, list(query.banned))
-        if query.context is None:
-            continue
-        context = np.frombuffer(query.context, np.int32)
-        if decoding.repetition_penalty != 1:
-            repeats.add(row, context, decoding.repetition_penalty)
-        if decoding.presence_penalty or decoding.frequency_penalty:
-            seen, times = np.unique(context[len(query.request.prompt_token_ids) :], return_counts=True)
-            counts.add(row, seen, decoding.presence_penalty + decoding.frequency_penalty * times)
-        if decoding.no_repeat_ngram_size:
-            bans.add(row, _ngram_completions(context, decoding.no_repeat_ngram_size))
+        try:
+            if bias := query.request.decoding.logit_bias:
+                if query.request not in bias_arrays:
+                    bias_arrays[query.request] = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
+                biases.add(row, *bias_arrays[query.request])
+            if query.banned:
+                bans.add(row, list(query.banned))
+            _add_context_edits(row, query, repeats, counts, bans)
+        except Exception as error:
+            query.error = RowError.of(error)
     biases.apply(scores, torch.add)
     repeats.apply(scores, lambda cells, penalty: torch.where(cells < 0, cells * penalty, cells / penalty))
     counts.apply(scores, torch.sub)
@@ -80,6 +72,19 @@ def apply_processors(scores: Tensor, queries: Sequence[Query]) -> None:
     _apply_callables(scores, queries)
     _apply_grammars(scores, queries)  # after the rest, so that nothing can undo it
     _apply_forced(scores, queries)
+
+
+def _add_context_edits(row: int, query: Query, repeats: _Edits, counts: _Edits, bans: _Edits) -> None:
+    if query.context is None:
+        return
+    decoding, context = query.request.decoding, np.frombuffer(query.context, np.int32)
+    if decoding.repetition_penalty != 1:
+        repeats.add(row, context, decoding.repetition_penalty)
+    if decoding.presence_penalty or decoding.frequency_penalty:
+        seen, times = np.unique(context[len(query.request.prompt_token_ids) :], return_counts=True)
+        counts.add(row, seen, decoding.presence_penalty + decoding.frequency_penalty * times)
+    if decoding.no_repeat_ngram_size:
+        bans.add(row, _ngram_completions(context, decoding.no_repeat_ngram_size))
 
 
 def _ngram_completions(tokens: NDArray[np.int32], size: int) -> NDArray[np.int32]:
