@@ -1,12 +1,13 @@
 """A job's row on its way into the engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from draftline.configs import DecodingConfig, InputConfig
 from draftline.decoding.types import Request, Result
 from draftline.engine.chat.options import ChatOptions
+from draftline.engine.chat.replies import ReplyParser
 from draftline.engine.prompts import PromptEncoder
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
@@ -38,9 +39,9 @@ class Row:
 
 class RowEncoder:
     def __init__(self, checkpoint: Checkpoint, config: InputConfig) -> None:
-        truncate = config.on_too_long == "truncate"
-        self._usual = PromptEncoder(checkpoint, chat=config.chat, system=config.system, truncate=truncate)
-        self._verbatim = PromptEncoder(checkpoint, truncate=truncate)
+        self._usual = PromptEncoder.of(checkpoint, config)
+        self._verbatim = PromptEncoder.of(checkpoint, config, verbatim=True)
+        self._replies = ReplyParser(checkpoint)
 
     def encode(self, row: Row) -> Request | Result:
         """The row's request, or its result if it is already an error."""
@@ -50,15 +51,13 @@ class RowEncoder:
             return row.request
         try:
             encoder = self._verbatim if row.verbatim else self._usual
-            return encoder.request(row.id, row.prompt, row.decoding, row.continuation)
+            return encoder.request(row.id, row.prompt, row.decoding, row.continuation, row.chat)
         except RowError as error:
             return row.failed(error.code, error.message)
 
     def finish(self, request: Request | None, result: Result) -> Result:
         """The engine's result with its chat columns. `request` is None for a row that never reached the engine."""
-        if request is None or request.conversation is None or result.error_code:
-            return result
-        return replace(result, prompt_messages=request.prompt_messages)
+        return result if request is None else self._replies.finish(request, result)
 
 
 def admission_order(requests: Sequence[Request]) -> list[Request]:

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from draftline.configs.decoding import MAX_TOP_LOGPROBS
+from draftline.configs.limits import MAX_TOP_LOGPROBS
 from draftline.configs.section import Section
 
 
@@ -34,6 +34,8 @@ class ServeConfig(Section):
     max_n: PositiveInt = 128
     max_beams: PositiveInt = 32
     max_top_logprobs: int = Field(20, ge=0, le=MAX_TOP_LOGPROBS)
+    parse_replies: bool = False
+    """Whether every chat reply is split into reasoning, content and tool calls, and not only those that ask."""
     max_stream_delay_s: NonNegativeFloat = 1
     drain_timeout_s: NonNegativeFloat = 25
 

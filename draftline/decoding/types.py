@@ -1,7 +1,7 @@
 """What goes into an engine and what comes out."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -68,6 +68,8 @@ class Request:
     """Warnings about the prompt, worded alike for every row so that a run can give each once."""
     indices: tuple[int, ...] | None = None
     """Which samples to draw, if not the first `decoding.n`. It has `decoding.n` entries, ascending."""
+    caller: Hashable = None
+    """Who asked. The native engine shares its seats equally between callers, and serves one caller's rows in order."""
 
     @property
     def sample_indices(self) -> Sequence[int]:

@@ -1,18 +1,34 @@
 """`draftline.LLM`: the engine in the caller's own process, with no Ray."""
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.decoding.types import LogitsProcessor, Request, Result, StopCondition, Update
-from draftline.engine.backends import choose_backend, create_engine, uses_gpu
+from draftline.engine.backends import resolve
+from draftline.engine.chat.options import ChatOptions
+from draftline.engine.chat.replies import ReplyParser
 from draftline.engine.prompts import PromptEncoder
 from draftline.engine.protocol import Engine
+from draftline.engine.records import Fields, ends_with_assistant, final_assistant_warning, read_table
 from draftline.errors import DraftlineError, RefusedError, RowError
-from draftline.models.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Results(list[Result]):
+    """One result for each prompt, in order."""
+
+    def to_arrow(self) -> "pa.Table":
+        """A job's output columns, less `input`: one row for each candidate or error."""
+        from draftline.engine.table import results_table
+
+        return results_table(self)
 
 
 class LLM:
@@ -32,10 +48,10 @@ class LLM:
         settings = EngineSettings.parse(
             {"model": {"name": name, **model}, "engine": engine, "speculation": speculation}
         )
-        self._on_gpu = uses_gpu(settings)
-        self._settings = choose_backend(settings, [], on_gpu=self._on_gpu).pin(settings)
-        self._encoder = PromptEncoder(Checkpoint.open(settings.model))
-        self._open_engine: Engine | None = create_engine(self._settings)
+        self._resolved = resolve(settings)
+        self._encoder = PromptEncoder(self._resolved.checkpoint)
+        self._replies = ReplyParser(self._resolved.checkpoint)
+        self._open_engine: Engine | None = self._resolved.create_engine()
         # A stream may be left open while other calls step the engine, so updates wait here for their reader.
         self._mail: dict[Request, deque[Update]] = {}
 
@@ -45,40 +61,39 @@ class LLM:
         ids: Iterable[Any] | None = None,
         *,
         continuations: Sequence[Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        final_assistant: str | None = None,
+        special_tokens: str | None = None,
         logits_processor: LogitsProcessor | None = None,
         stop_condition: StopCondition | None = None,
         **decoding: Any,
-    ) -> list[Result]:
+    ) -> Results:
         """One result per prompt, in order. A prompt is text, a list of chat messages or a list of token ids.
 
-        `continuations` holds, for each prompt, one continuation to score or a list of them. Both callables
-        are given the tokens generated so far, without the prompt.
+        `prompts` may also be a pandas frame, a Hugging Face dataset or an Arrow table, whose columns are read as a
+        job reads them. `continuations` holds, for each prompt, one continuation to score or a list of them. Both
+        callables are given the tokens generated so far, without the prompt.
         """
-        rows: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
-        if rows and (isinstance(rows[0], Mapping) or type(rows[0]) is int):
-            rows = [rows]  # one conversation or one list of token ids
-        row_ids = [str(row_id) for row_id in (range(len(rows)) if ids is None else ids)]
         if continuations is not None:
             decoding.setdefault("strategy", "score")
         config = self._decoding(decoding)
         if continuations is not None and config.strategy != "score":
-            raise RefusedError(f"continuations need strategy='score', not {config.strategy!r}")
-        per_row = [continuations] if isinstance(continuations, str) else continuations
-        per_row = [None] * len(rows) if per_row is None else per_row
-        for name, values in (("ids", row_ids), ("continuations", per_row)):
-            if len(values) != len(rows):
-                raise RefusedError(f"{name} has {len(values)} entries for {len(rows)} prompts; give one for each")
+            raise RefusedError(f"continuations need strategy='score', not {config.strategy!r}", "continuations")
+        options = _checked(ChatOptions(tools, chat_template_kwargs, final_assistant, special_tokens))
+        rows = _rows(prompts, config, ids, [continuations] if isinstance(continuations, str) else continuations)
 
         pending: list[Request | Result] = []
         try:
-            for row_id, prompt, continuation in zip(row_ids, rows, per_row, strict=True):
+            for row in rows:
                 try:
-                    request = self._encoder.request(row_id, prompt, config, continuation)
+                    request = self._request(row, options)
                     request = replace(request, logits_processor=logits_processor, stop_condition=stop_condition)
                     pending.append(self._add(request))
                 except RowError as error:
-                    pending.append(Result.failed(row_id, error))
-            return [row if isinstance(row, Result) else self._result(row) for row in pending]
+                    pending.append(Result.failed(row.id or "", error))
+            _warn([each for each in pending if isinstance(each, Request)], options)
+            return Results(row if isinstance(row, Result) else self._result(row) for row in pending)
         finally:
             self._drop(row for row in pending if isinstance(row, Request))
 
@@ -87,6 +102,10 @@ class LLM:
         prompt: Any,
         *,
         id: str = "0",
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        final_assistant: str | None = None,
+        special_tokens: str | None = None,
         logits_processor: LogitsProcessor | None = None,
         stop_condition: StopCondition | None = None,
         **decoding: Any,
@@ -95,7 +114,9 @@ class LLM:
         config = self._decoding(decoding)
         if config.strategy != "sample" or config.n != 1:
             raise RefusedError("stream yields one sample; use generate for n > 1, beams and scoring")
-        request = self._encoder.request(str(id), prompt, config)
+        options = _checked(ChatOptions(tools, chat_template_kwargs, final_assistant, special_tokens))
+        request = self._request(Fields(config, prompt, id=str(id)), options)
+        _warn([request], options)
         return self._pieces(
             replace(request, stream=True, logits_processor=logits_processor, stop_condition=stop_condition)
         )
@@ -123,8 +144,16 @@ class LLM:
 
     def _decoding(self, values: dict[str, Any]) -> DecodingConfig:
         config = DecodingConfig.parse(values)
-        choose_backend(self._settings, [config], on_gpu=self._on_gpu)
+        self._resolved.check(config)
         return config
+
+    def _request(self, row: Fields, options: ChatOptions) -> Request:
+        if row.error:
+            raise row.error
+        options, prompt = options.under(row.chat), row.prompt
+        if isinstance(prompt, str) and prompt and (options.tools or options.chat_template_kwargs):
+            prompt = [{"role": "user", "content": prompt}]  # only the chat template can use them
+        return self._encoder.request(row.id or "", prompt, row.decoding, row.continuation, options)
 
     def _add(self, request: Request) -> Request:
         self._engine.add(request)
@@ -146,7 +175,7 @@ class LLM:
     def _result(self, request: Request) -> Result:
         while (result := self._next_update(request).result) is None:
             pass
-        return result
+        return self._replies.finish(request, result)
 
     def _pieces(self, request: Request) -> Iterator[str]:
         self._add(request)
@@ -157,6 +186,43 @@ class LLM:
                 yield from (delta.text for delta in update.deltas if delta.text)
                 result = update.result
             if result.error_code:
-                raise RowError(result.error_code, result.error_message or "")
+                raise RowError(result.error_code, result.error_message or "", result.error_field)
         finally:
             self._drop([request])
+
+
+def _checked(options: ChatOptions) -> ChatOptions:
+    try:
+        return options.checked()
+    except RowError as error:
+        raise RefusedError(error.message, error.field) from None
+
+
+def _rows(
+    prompts: Any, decoding: DecodingConfig, ids: Iterable[Any] | None, continuations: Sequence[Any] | None
+) -> list[Fields]:
+    """`ids` and `continuations`, where given, replace a table's own."""
+    if (rows := read_table(prompts, decoding)) is None:
+        given = [prompts] if isinstance(prompts, str) else list(prompts)
+        if given and (isinstance(given[0], Mapping) or type(given[0]) is int):
+            given = [given]  # one conversation or one list of token ids
+        rows = [Fields(decoding, prompt) for prompt in given]
+    own_ids = [position if row.id is None else row.id for position, row in enumerate(rows)]
+    row_ids = own_ids if ids is None else list(ids)
+    per_row = [row.continuation for row in rows] if continuations is None else continuations
+    for name, values in (("ids", row_ids), ("continuations", per_row)):
+        if len(values) != len(rows):
+            raise RefusedError(f"{name} has {len(values)} entries for {len(rows)} prompts; give one for each", name)
+    return [
+        replace(row, id=str(row_id), continuation=continuation)
+        for row, row_id, continuation in zip(rows, row_ids, per_row, strict=True)
+    ]
+
+
+def _warn(requests: list[Request], options: ChatOptions) -> None:
+    notes = dict.fromkeys(note.replace("input.", "") for request in requests for note in request.notes)
+    answered = sum(ends_with_assistant(each.conversation.messages) for each in requests if each.conversation)
+    if answered and options.final_assistant is None:
+        notes[final_assistant_warning(answered, "final_assistant")] = None
+    for note in notes:
+        warnings.warn(note, stacklevel=3)

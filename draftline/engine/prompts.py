@@ -1,155 +1,233 @@
 """Turning a row's prompt into a request: the one way that jobs, `LLM` and Serve share."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
+from functools import cached_property, partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from draftline.configs import DecodingConfig
+from draftline.configs import DecodingConfig, InputConfig
+from draftline.decoding.thinking import Markers
 from draftline.decoding.types import Conversation, Request
+from draftline.engine.chat.forced_calls import forcing_call
+from draftline.engine.chat.formats import ReplyFormat
+from draftline.engine.chat.messages import Message, clean_messages, plain
+from draftline.engine.chat.options import NO_OPTIONS, ChatOptions, invalid, within_limit
+from draftline.engine.chat.template import UNUSED_TOOLS_NOTE, ChatTemplate, Rendered
+from draftline.engine.chat.truncation import truncated
+from draftline.engine.tokenizing import Encode, encode_continuation, encode_text, encode_within, enough_of_end
 from draftline.errors import RefusedError, RowError
 from draftline.models.checkpoint import Checkpoint
+
+SCORING_IN_REASONING_NOTE = (
+    "the prompt ends inside an open think block, so continuations are scored as the start of the reasoning; "
+    "to score answers, set chat_template_kwargs: {enable_thinking: false}"
+)
+UNUSED_KWARGS_NOTE = "chat_template_kwargs are given for a prompt that gets no chat template, so they change nothing"
+
+
+class _Room(NamedTuple):
+    """How many tokens a prompt may have."""
+
+    most: int
+    wanted: int
+    """Truncation aims for this, which leaves room for the reply."""
+
+
+class _Prompt(NamedTuple):
+    tokens: list[int]
+    conversation: Conversation | None = None
+    notes: tuple[str, ...] = ()
 
 
 class PromptEncoder:
     """Needs the tokenizer and the config, but no weights.
 
     `chat` says whether plain text is wrapped as a user message; a message list always gets the chat template.
+    `truncation` is a value of `input.truncation`, or None to refuse a prompt that is too long.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, *, chat: bool | str = False, system: str | None = None, truncate: bool = False
+        self,
+        checkpoint: Checkpoint,
+        *,
+        chat: bool | str = False,
+        system: str | None = None,
+        truncation: str | None = None,
+        options: ChatOptions = NO_OPTIONS,
     ) -> None:
         self.checkpoint = checkpoint
         self.tokenizer = checkpoint.tokenizer
         self.max_length = checkpoint.max_length
-        self._has_template = bool(self.tokenizer.chat_template)
-        self._chat = self._has_template if chat == "auto" else bool(chat)
+        self._template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+        self._chat = self._template is not None if chat == "auto" else bool(chat)
         self._system = system
-        self._truncate = truncate
-        if self._chat and not self._has_template:
-            raise RefusedError(f"{checkpoint.model.name} has no chat template; set input.chat: false")
+        self._truncation = truncation
+        try:
+            self._options = options.checked()
+        except RowError as error:
+            raise RefusedError(f"input.{error.message}", error.field) from None
+        if self._chat and not self._template:
+            raise RefusedError(f"{checkpoint.model.name} has no chat template; set input.chat: false", "chat")
         if system is not None and not self._chat:
-            raise RefusedError("input.system needs the chat template; without one, put the text in input.template")
+            message = "input.system needs the chat template; without one, put the text in input.template"
+            raise RefusedError(message, "system")
 
-    def request(self, row_id: str, prompt: Any, decoding: DecodingConfig, continuation: Any = None) -> Request:
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, config: InputConfig, *, verbatim: bool = False) -> Self:
+        """With a job's settings. `verbatim` is for completions, whose text never gets the chat template."""
+        truncation = config.truncation if config.on_too_long == "truncate" else None
+        if verbatim:
+            return cls(checkpoint, truncation=truncation)
+        options = ChatOptions.of(config)
+        return cls(checkpoint, chat=config.chat, system=config.system, truncation=truncation, options=options)
+
+    def request(
+        self,
+        row_id: str,
+        prompt: Any,
+        decoding: DecodingConfig,
+        continuation: Any = None,
+        options: ChatOptions = NO_OPTIONS,
+    ) -> Request:
         """Raises `RowError` with `invalid_row` or `prompt_too_long`. `continuation` is for scoring only."""
-        tokens = self.encode(prompt)
-        if decoding.strategy != "score":
-            return Request(row_id, self._fit(tokens, room=1), decoding, conversation=self._conversation(prompt))
-        if continuation is None:
-            if len(tokens) < 2:
-                raise _invalid("scoring a prompt by itself needs at least two tokens")
-            return Request(row_id, self._fit(tokens, room=0), decoding)
-        continuations = self._encode_continuations(continuation)
-        return Request(row_id, self._fit(tokens, room=max(map(len, continuations))), decoding, continuations)
+        options = self._options if options == NO_OPTIONS else self._options.under(options)
+        scoring = decoding.strategy == "score"
+        continuations = self._encode_continuations(continuation) if scoring and continuation is not None else None
+        tokens, conversation, notes = self._encode(prompt, options, self._room(decoding, continuations))
+        if scoring and not continuations and len(tokens) < 2:
+            raise invalid("scoring a prompt by itself needs at least two tokens", "prompt")
+        if continuations and self._markers and self._markers.left_open(tokens):
+            notes += (SCORING_IN_REASONING_NOTE,)
+        if conversation and conversation.tool_choice == "forced":
+            decoding = forcing_call(decoding, options, self._reply_format)
+        return Request(row_id, tokens, decoding, continuations, conversation=conversation, notes=notes)
 
     def encode(self, prompt: Any) -> list[int]:
-        prompt = _plain(prompt)
+        """A prompt that may fill the whole context."""
+        return self._encode(prompt, self._options, _Room(self.max_length, self.max_length)).tokens
+
+    @cached_property
+    def _markers(self) -> Markers | None:
+        return Markers.find(self.tokenizer) if self._template else None
+
+    @cached_property
+    def _reply_format(self) -> ReplyFormat:
+        return ReplyFormat(self.tokenizer)
+
+    def _room(self, decoding: DecodingConfig, continuations: list[list[int]] | None) -> _Room:
+        needed = wanted = max(map(len, continuations or [[]])) if decoding.strategy == "score" else 1
+        if decoding.strategy != "score" and self._truncation == "messages":
+            wanted = max(1, min(decoding.max_tokens, self.max_length // 2))
+        return _Room(self.max_length - needed, self.max_length - wanted)
+
+    def _encode(self, prompt: Any, options: ChatOptions, room: _Room) -> _Prompt:
+        prompt = plain(prompt)
         if prompt is None or (isinstance(prompt, str | list) and not prompt):
-            raise _invalid("the prompt is null" if prompt is None else "the prompt is empty")
-        if isinstance(prompt, str) and not self._chat:
-            tokens = self._tokenize(prompt, special=True)
-            bos = self.tokenizer.bos_token_id
-            doubled = tokens[:2] == [bos, bos] and tokens != self._tokenize(prompt, special=False)
-            tokens = tokens[1:] if doubled else tokens
-        elif isinstance(prompt, str):
-            tokens = self._encode_messages([{"role": "user", "content": prompt}])
-        elif isinstance(prompt, list) and isinstance(prompt[0], Mapping):
-            tokens = self._encode_messages(prompt)
+            raise invalid("the prompt is null" if prompt is None else "the prompt is empty", "prompt")
+        if isinstance(prompt, str) and self._chat:
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, list) and isinstance(prompt[0], Mapping):
+            return self._encode_messages(prompt, options, room)
+        if isinstance(prompt, str):
+            tokens = self._tokens_of(self._encode_plain, prompt, room)
         elif is_token_list(prompt):
             tokens = [int(token) for token in prompt]
         else:
-            raise _invalid("the prompt must be text, a list of chat messages or a list of token ids")
-        return self._checked(tokens, "prompt")
+            raise invalid("the prompt must be text, a list of chat messages or a list of token ids", "prompt")
+        unused = {UNUSED_TOOLS_NOTE: options.tools, UNUSED_KWARGS_NOTE: options.chat_template_kwargs}
+        return _Prompt(self._fit(self._checked(tokens, "prompt"), room), notes=tuple(filter(unused.get, unused)))
 
-    def _conversation(self, prompt: Any) -> Conversation | None:
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and self._chat else _plain(prompt)
-        return Conversation(self._messages(prompt)) if isinstance(prompt[0], Mapping) else None
+    def _encode_plain(self, text: str) -> list[int]:
+        tokens, bos = encode_text(self.tokenizer, text, special=True), self.tokenizer.bos_token_id
+        doubled = tokens[:2] == [bos, bos] and tokens != encode_text(self.tokenizer, text)
+        return tokens[1:] if doubled else tokens
 
-    def _messages(self, given: list[Any]) -> list[dict[str, Any]]:
-        if not self._has_template:
-            raise _invalid(f"the prompt is a list of messages, but {self.checkpoint.model.name} has no chat template")
-        messages = [_clean_message(number, message) for number, message in enumerate(given, 1)]
-        if not any(message["content"] for message in messages):
-            raise _invalid("every message is empty")
-        if self._system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._system})
-        return messages
+    def _encode_messages(self, given: list[Any], options: ChatOptions, room: _Room) -> _Prompt:
+        if (template := self._template) is None:
+            name = self.checkpoint.model.name
+            raise invalid(f"the prompt is a list of messages, but {name} has no chat template", "messages")
+        messages = clean_messages(given, system=self._system, final_assistant=options.final_assistant)
+        rendered = template.render(messages, options)
+        encode = partial(template.encode, quotes_tokens=rendered.quotes_tokens)
+        if self._truncation == "tokens":
+            tokens: list[int] | None = self._fit(encode(rendered.text), room)
+        else:
+            tokens = encode_within(encode, rendered.text, room.most)
+        if self._truncation == "messages" and (tokens is None or len(tokens) > room.wanted):
+            messages, rendered, tokens = self._shortened(template, messages, options, room)
+        if tokens is None or len(tokens) > room.most:
+            raise self._too_long(tokens, room)
+        notes = template.audit(messages, options, rendered)
+        conversation = Conversation(messages, options.tools or None, options.choice)
+        return _Prompt(self._checked(tokens, "prompt"), conversation, tuple(notes))
 
-    def _encode_messages(self, given: list[Any]) -> list[int]:
-        messages = self._messages(given)
-        try:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template may raise anything
-            raise _invalid(f"the chat template refused the messages: {error}") from None
-        return self._tokenize(text, special=False)  # the template has placed any BOS
+    def _shortened(
+        self, template: ChatTemplate, messages: list[Message], options: ChatOptions, room: _Room
+    ) -> tuple[list[Message], Rendered, list[int] | None]:
+        def attempt(kept: list[Message]) -> tuple[list[Message], Rendered, list[int] | None]:
+            text, quotes_tokens = rendered = template.render(kept, options)
+            return kept, rendered, encode_within(partial(template.encode, quotes_tokens=quotes_tokens), text, room.most)
+
+        def count(kept: list[Message]) -> float:
+            tokens = attempt(kept)[2]
+            return math.inf if tokens is None else len(tokens)
+
+        # Where the system message and the tools leave no such room, the conversation runs whole if it can.
+        return attempt(truncated(messages, room.wanted, count, self.tokenizer) or messages)
+
+    def _tokens_of(self, encode: Encode, text: str, room: _Room) -> list[int]:
+        if self._truncation == "tokens":
+            return encode(text)
+        if self._truncation:
+            return encode(enough_of_end(encode, text, room.most))
+        if (tokens := encode_within(encode, text, room.most)) is None:
+            raise self._too_long(None, room)
+        return tokens
 
     def _encode_continuations(self, given: Any) -> list[list[int]]:
-        given = _plain(given)
-        several = isinstance(given, list) and given and not is_token_list(given)
+        given = plain(given)
+        several = given if isinstance(given, list) and given and not is_token_list(given) else [given]
+        within_limit("continuation", several)
         encoded = []
-        for continuation in map(_plain, given if several else [given]):
+        for continuation in map(plain, several):
             if isinstance(continuation, str):
-                tokens = self._tokenize(continuation, special=False)
+                tokens = encode_within(partial(encode_continuation, self.tokenizer), continuation, self.max_length)
             elif is_token_list(continuation):
                 tokens = [int(token) for token in continuation]
             else:
-                raise _invalid("a continuation must be text or a list of token ids")
+                raise invalid("a continuation must be text or a list of token ids", "continuation")
+            if tokens is None:
+                message = f"a continuation has more tokens than fit a context of {self.max_length}"
+                raise RowError("prompt_too_long", message, "continuation")
             encoded.append(self._checked(tokens, "continuation"))
         return encoded
 
-    def _tokenize(self, text: str, *, special: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise _invalid("the text holds a lone surrogate, which is not valid Unicode") from None
-        return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
-
-    def _checked(self, tokens: list[int], what: str) -> list[int]:
+    def _checked(self, tokens: list[int], field: str) -> list[int]:
         if not tokens:
-            raise _invalid(f"the {what} is empty")
+            raise invalid(f"the {field} is empty", field)
         if min(tokens) < 0 or max(tokens) >= self.checkpoint.vocab_size:
-            raise _invalid(f"the {what} holds a token id outside 0 to {self.checkpoint.vocab_size - 1}")
+            raise invalid(f"the {field} holds a token id outside 0 to {self.checkpoint.vocab_size - 1}", field)
         return tokens
 
-    def _fit(self, tokens: list[int], *, room: int) -> list[int]:
-        """Check or cut the prompt so that `room` more tokens fit the context."""
-        allowed = self.max_length - room
+    def _fit(self, tokens: list[int], room: _Room) -> list[int]:
+        """Check the prompt's length, or cut its oldest tokens after any BOS."""
+        allowed = room.wanted if self._truncation else room.most
         if len(tokens) <= allowed:
             return tokens
-        if not self._truncate or allowed < 1:
-            raise RowError(
-                "prompt_too_long",
-                f"the prompt has {len(tokens)} tokens, but only {max(allowed, 0)} fit a context of {self.max_length}",
-            )
+        if not self._truncation or allowed < 1:
+            raise self._too_long(tokens, room)
         bos = tokens[:1] if tokens[0] == self.tokenizer.bos_token_id and allowed > 1 else []
         return bos + tokens[len(tokens) - allowed + len(bos) :]
 
-
-def _clean_message(number: int, message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise _invalid(f"message {number} has no role")
-    cleaned = {key: value for key, value in message.items() if value is not None}
-    content = _plain(cleaned.get("content", "" if cleaned.get("tool_calls") else None))
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise _invalid(f"message {number} has a content part that is not text")
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise _invalid(f"message {number} has no text content")
-    return {**cleaned, "content": content}
-
-
-def _plain(value: Any) -> Any:
-    """Arrays, tensors and tuples as lists."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | list) else value
+    def _too_long(self, tokens: list[int] | None, room: _Room) -> RowError:
+        most = max(room.most, 0)
+        count = f"more than {most}" if tokens is None else len(tokens)
+        message = f"the prompt has {count} tokens, but only {most} fit a context of {self.max_length}"
+        return RowError("prompt_too_long", message, "prompt")
 
 
 def is_token_list(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, Integral) and not isinstance(item, bool) for item in value)
-
-
-def _invalid(message: str) -> RowError:
-    return RowError("invalid_row", message)
+    return isinstance(value, list) and all(
+        issubclass(kind, Integral) and kind is not bool for kind in {*map(type, value)}
+    )

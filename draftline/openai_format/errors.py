@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from draftline.errors import RefusedError
+from draftline.errors import RefusedError, shortened
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -11,7 +11,7 @@ class ApiError(RefusedError):
     """Why a request gets no result. `param` is the body field at fault."""
 
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(shortened(message), param)
         self.param = param
         self.status = status
         self.code = code

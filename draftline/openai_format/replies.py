@@ -1,11 +1,13 @@
 """Writing a completions or chat reply, whole or as a stream of chunks."""
 
+import hashlib
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from draftline.decoding.types import Candidate, Delta, Result, length_normalised
+from draftline.decoding.types import Candidate, Delta, Request, Result, length_normalised
+from draftline.engine.chat.replies import Parts, ReplyParser, ReplyStream
 from draftline.openai_format.logprobs import (
     Position,
     TextCursor,
@@ -30,13 +32,21 @@ class Reply:
     ) -> None:
         self._call = call
         self._vocabulary = vocabulary
+        self._id = f"{'chatcmpl' if call.chat else 'cmpl'}-{key or uuid.uuid4().hex}"
         self._header = {
-            "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{key or uuid.uuid4().hex}",
+            "id": self._id,
             "created": int(time.time()) if created is None else created,
             "model": model,
             "seed": call.decoding.seed,
         }
         self._streamed: dict[int, _Choice] = {}
+        self._parser: ReplyParser | None = None
+        self._requests: Mapping[int, Request] = {}
+
+    def parse_with(self, parser: ReplyParser, requests: Mapping[int, Request]) -> None:
+        """For results and deltas straight from an engine. A job's stored candidates already have their parts."""
+        if self._call.parsed:
+            self._parser, self._requests = parser, requests
 
     def body(self, results: Sequence[Result]) -> dict[str, Any]:
         """The whole reply, from one successful result for each of the call's prompts."""
@@ -49,7 +59,8 @@ class Reply:
         index = row * self._call.decoding.n + deltas[0].index
         opening = []
         if index not in self._streamed:
-            self._streamed[index] = _Choice(self._call, self._vocabulary, row, index, prompt_token_ids)
+            stream = self._parser.stream(self._requests[row]) if self._parser else None
+            self._streamed[index] = self._choice(row, index, prompt_token_ids, stream)
             opening = self._opening(index)
         return [*opening, self._chunk([self._streamed[index].extend(deltas)])]
 
@@ -62,12 +73,16 @@ class Reply:
         return self._chunk([]) | {"usage": self._usage(results)}
 
     def _choices(self, row: int, result: Result, key: str) -> list[dict[str, Any]]:
+        if self._parser and row in self._requests:
+            result = self._parser.finish(self._requests[row], result)
         first = row * len(result.candidates)
-        choices = []
-        for candidate in result.candidates:
-            choice = _Choice(self._call, self._vocabulary, row, first + candidate.index, candidate.prompt_token_ids)
-            choices.append(choice.whole(result, candidate, key))
-        return choices
+        return [
+            self._choice(row, first + candidate.index, candidate.prompt_token_ids).whole(result, candidate, key)
+            for candidate in result.candidates
+        ]
+
+    def _choice(self, row: int, index: int, prompt: list[int], stream: ReplyStream | None = None) -> "_Choice":
+        return _Choice(self._call, self._vocabulary, row, index, prompt, _Message(self._call, self._id, index), stream)
 
     def _opening(self, index: int) -> list[dict[str, Any]]:
         """A chat choice opens with its role alone: the `openai` client counts a first chunk's logprobs twice."""
@@ -89,11 +104,61 @@ class Reply:
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
+class _Message:
+    """Writes a chat choice's message, or its deltas."""
+
+    def __init__(self, call: Call, reply_id: str, index: int) -> None:
+        self._parsed = call.parsed
+        self._most_calls = 1 if call.options.parallel_tool_calls is False else None
+        self._key = f"{reply_id} {index}"
+        self.calls = 0
+
+    def whole(self, parts: Parts) -> dict[str, Any]:
+        message = {"role": "assistant", "content": parts.content, "refusal": None}
+        if not self._parsed:
+            return message
+        calls = self._calls(parts)
+        content = parts.content or (None if calls or parts.reasoning else "")
+        return (
+            message
+            | {"content": content, "reasoning": parts.reasoning or None}
+            | ({"tool_calls": calls} if calls else {})
+        )
+
+    def delta(self, parts: Parts) -> dict[str, Any]:
+        if not self._parsed:
+            return {"content": parts.content}
+        sent = self.calls
+        calls = [{"index": index, **call} for index, call in enumerate(self._calls(parts), sent)]
+        delta = {"reasoning": parts.reasoning, "content": parts.content, "tool_calls": calls}
+        return {name: value for name, value in delta.items() if value}
+
+    def _calls(self, parts: Parts) -> list[dict[str, Any]]:
+        calls = []
+        for function in parts.tool_calls:
+            if self.calls != self._most_calls:
+                digest = hashlib.sha256(f"{self._key} {self.calls}".encode()).hexdigest()
+                calls.append({"id": f"call_{digest[:24]}", "type": "function", "function": dict(function)})
+                self.calls += 1
+        return calls
+
+
 class _Choice:
     """Writes one choice, at once or piece by piece."""
 
-    def __init__(self, call: Call, vocabulary: Vocabulary, row: int, index: int, prompt_token_ids: list[int]) -> None:
+    def __init__(
+        self,
+        call: Call,
+        vocabulary: Vocabulary,
+        row: int,
+        index: int,
+        prompt_token_ids: list[int],
+        message: _Message,
+        stream: ReplyStream | None,
+    ) -> None:
         self._call = call
+        self._message = message
+        self._stream = stream
         self._vocabulary = vocabulary
         self._index = index
         self._prompt_token_ids = prompt_token_ids
@@ -105,11 +170,11 @@ class _Choice:
 
     def whole(self, result: Result, candidate: Candidate, key: str) -> dict[str, Any]:
         if self._call.scores_prompt:
-            text, generated, prompt_logprobs = "", [], candidate.token_logprobs
+            parts, generated, prompt_logprobs = Parts(), [], candidate.token_logprobs
             prompt_top = (candidate.top_token_ids, candidate.top_logprobs)
         else:
-            text, generated, prompt_logprobs = (
-                candidate.text,
+            parts, generated, prompt_logprobs = (
+                self._parts(candidate),
                 self._positions(candidate),
                 candidate.prompt_logprobs or [],
             )
@@ -118,34 +183,46 @@ class _Choice:
         if self._call.echo and self._call.logprobs is not None:
             first, *rest = self._prompt_token_ids
             echoed = [Position(first, None, None), *positions(rest, prompt_logprobs, *prompt_top, self._call.logprobs)]
-        choice = self._piece(key, text, echoed, generated) | _ending(candidate.finish_reason, candidate.score)
+        choice = self._piece(key, parts, echoed, generated) | self._ending(candidate.finish_reason, candidate.score)
         if self._call.prompt_logprobs:
             choice["prompt_logprobs"] = [finite(logprob) for logprob in prompt_logprobs]
         return choice
 
     def extend(self, deltas: Sequence[Delta]) -> dict[str, Any]:
         generated = [position for delta in deltas for position in self._positions(delta)]
-        choice = self._piece("delta", "".join(delta.text for delta in deltas), [], generated)
+        reason = deltas[-1].finish_reason
+        if self._stream:
+            parts = self._stream.push([position.token for position in generated], reason)
+        else:
+            parts = Parts(content="".join(delta.text for delta in deltas))
+        choice = self._piece("delta", parts, [], generated)
         self._token_logprobs += [logprob for delta in deltas for logprob in delta.token_logprobs]
-        if (reason := deltas[-1].finish_reason) is None:
+        if reason is None:
             return choice
         logprob, length = sum(self._token_logprobs), len(self._token_logprobs)
-        return choice | _ending(reason, length_normalised(logprob, length, self._call.decoding.length_penalty))
+        return choice | self._ending(reason, length_normalised(logprob, length, self._call.decoding.length_penalty))
+
+    def _parts(self, candidate: Candidate) -> Parts:
+        if not self._call.parsed:
+            return Parts(content=candidate.text)
+        return Parts(candidate.reasoning or "", candidate.content or "", candidate.tool_calls or [])
+
+    def _ending(self, reason: str, score: float) -> dict[str, Any]:
+        stopped = "tool_calls" if self._message.calls else "stop"
+        return {"finish_reason": stopped if reason == "stop" else "length", "score": finite(score)}
 
     def _positions(self, part: Candidate | Delta) -> list[Position]:
         count = self._call.logprobs or 0
         return positions(part.token_ids, part.token_logprobs, part.top_token_ids, part.top_logprobs, count)
 
-    def _piece(self, key: str, text: str, echoed: list[Position], generated: list[Position]) -> dict[str, Any]:
+    def _piece(self, key: str, parts: Parts, echoed: list[Position], generated: list[Position]) -> dict[str, Any]:
         first, self._started = not self._started, True
         tokens = [position.token for position in generated]
         choice: dict[str, Any] = {"index": self._index, "logprobs": None, "finish_reason": None, "token_ids": tokens}
         if self._call.chat:
-            choice[key] = (
-                {"role": "assistant", "content": text, "refusal": None} if key == "message" else {"content": text}
-            )
+            choice[key] = self._message.whole(parts) if key == "message" else self._message.delta(parts)
         else:
-            choice["text"] = self._echo + text if first else text
+            choice["text"] = self._echo + parts.content if first else parts.content
         if self._call.logprobs is not None and self._call.chat:
             choice["logprobs"] = chat_logprobs(generated, self._vocabulary)
         elif self._call.logprobs is not None:
@@ -153,7 +230,3 @@ class _Choice:
             offsets += self._cursor.advance(tokens)
             choice["logprobs"] = completions_logprobs(echoed + generated, offsets, self._vocabulary)
         return choice
-
-
-def _ending(reason: str, score: float) -> dict[str, Any]:
-    return {"finish_reason": "stop" if reason == "stop" else "length", "score": finite(score)}

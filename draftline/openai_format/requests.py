@@ -3,32 +3,37 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
 from draftline.configs import DecodingConfig
-from draftline.configs.decoding import MAX_TOP_LOGPROBS
-from draftline.engine.chat.options import ChatOptions
+from draftline.configs.limits import MAX_TOP_LOGPROBS, check_limits
+from draftline.engine.chat.options import NO_OPTIONS, ChatOptions
 from draftline.engine.prompts import is_token_list
-from draftline.errors import RefusedError
+from draftline.errors import RefusedError, shortened
+from draftline.openai_format.chat_fields import ChatFields
 from draftline.openai_format.errors import ApiError
 
 COMPLETIONS_URL = "/v1/completions"
 CHAT_URL = "/v1/chat/completions"
 
-# These label or route a request at OpenAI, and cannot change its result.
+# These label, route, store or pad a request at OpenAI, or are hints that only its own models know.
 _IGNORED = {
+    "include_obfuscation",
     "metadata",
     "parallel_tool_calls",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
+    "store",
     "user",
+    "verbosity",
 }
-# What we cannot do, each with the values that ask for nothing.
+# What we cannot do, or only in chat, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "function_call": ("none", "auto"),
@@ -36,19 +41,22 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "prediction": (),
     "reasoning_effort": (),
-    "store": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
-    "verbosity": (),
     "web_search_options": (),
 }
+_CONSTRAINTS = {"json_schema", "regex", "choices"}
 _SETTINGS = {*DecodingConfig.model_fields, *DecodingConfig.aliases}
-_FIELD_OF_SETTING = {
-    "json_schema": "response_format",
-    "max_tokens": "max_completion_tokens",
-    "strategy": "num_beams",
-    "top_logprobs": "logprobs",
+# The other body fields that a setting or an input may have come from.
+_SOURCES = {
+    "json_schema": ("response_format",),
+    "max_tokens": ("max_completion_tokens", "max_new_tokens"),
+    "min_tokens": ("min_new_tokens",),
+    "n": ("num_return_sequences",),
+    "prompt": ("messages",),
+    "strategy": ("num_beams",),
+    "top_logprobs": ("logprobs",),
 }
 
 
@@ -71,7 +79,9 @@ class Call:
     echo: bool
     stream: bool
     include_usage: bool
-    options: ChatOptions = field(default_factory=ChatOptions)
+    options: ChatOptions = NO_OPTIONS
+    parsed: bool = False
+    """Whether the reply sets reasoning and tool calls apart. If not, `content` holds the whole text."""
 
     @property
     def scores_prompt(self) -> bool:
@@ -79,8 +89,12 @@ class Call:
         return self.decoding.strategy == "score" and self.continuation is None
 
     def refusal(self, error: RefusedError) -> ApiError:
-        """A refusal of this call's settings, pinned on the body field that it speaks of."""
-        return _blame(error, self.fields)
+        """A refusal of this call's settings, pinned on the body field at fault."""
+        return _refusal(error, self.fields)
+
+    def param_of(self, field: str | None) -> str | None:
+        """The body field that gave an error's `field`, if any did."""
+        return _param(field, self.fields)
 
 
 class _Part(BaseModel):
@@ -89,7 +103,7 @@ class _Part(BaseModel):
 
 class _StreamOptions(_Part):
     include_usage: StrictBool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: StrictBool | None = None
 
 
 class _NamedSchema(_Part):
@@ -116,6 +130,10 @@ class _Body(BaseModel):
     max_completion_tokens: StrictInt | None = None
     top_logprobs: StrictInt | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
+    @property
+    def wants_json(self) -> bool:
+        return self.response_format is not None and self.response_format.type != "text"
+
 
 class _CompletionsBody(_Body):
     prompt: Any
@@ -124,15 +142,17 @@ class _CompletionsBody(_Body):
     best_of: StrictInt | None = None
 
 
-class _ChatBody(_Body):
+class _ChatBody(_Body, ChatFields):
     messages: list[dict[str, Any]] = Field(min_length=1)
     logprobs: StrictBool = False
 
 
-def parse_body(url: str, body: Any, base: DecodingConfig) -> Call:
-    """Read `body`, whose settings go on top of `base`. Raises `ApiError`."""
+def parse_body(url: str, body: Any, base: DecodingConfig, *, parse_replies: bool = False) -> Call:
+    """Read `body`, whose settings go on top of `base`. `parse_replies` is as under `serve`. Raises `ApiError`."""
     if url not in (COMPLETIONS_URL, CHAT_URL):
-        raise ApiError(f"the url must be {COMPLETIONS_URL} or {CHAT_URL}, not {url!r}", "url", status=404)
+        raise ApiError(
+            f"the url must be {COMPLETIONS_URL} or {CHAT_URL}, not {shortened(url, 80)!r}", "url", status=404
+        )
     if not isinstance(body, Mapping):
         raise ApiError("the body must be a JSON object")
     given = {key: value for key, value in body.items() if value is not None}
@@ -143,20 +163,29 @@ def parse_body(url: str, body: Any, base: DecodingConfig) -> Call:
 
     settings = {key: value for key, value in given.items() if key in _SETTINGS and key != "top_logprobs"}
     try:
-        decoding = base.override(_translate(parsed, DecodingConfig.resolve_aliases(settings)))
+        decoding = base.override(_translate(parsed, DecodingConfig.resolve_aliases(settings), base))
     except ApiError:
         raise
     except RefusedError as error:
-        raise _blame(error, frozenset(given)) from None
+        raise _refusal(error, frozenset(given)) from None
     if isinstance(parsed, _CompletionsBody) and parsed.best_of not in (None, decoding.n):
         raise ApiError("best_of must equal n; ask for n choices and keep those with the best score", "best_of")
     if parsed.continuation is not None and decoding.strategy != "score":
         raise ApiError(f"continuation is for scoring, not for strategy: {decoding.strategy}", "continuation")
 
+    options = parsed.options() if isinstance(parsed, _ChatBody) else NO_OPTIONS
+    if options.choice == "forced" and (given.keys() & _CONSTRAINTS or parsed.wants_json):
+        message = "tool_choice forces a call, so leave out response_format, json_schema, regex and choices"
+        raise ApiError(message, "tool_choice")
+    in_parts = isinstance(parsed, _ChatBody) and (parse_replies or parsed.asks_for_parts)
+
     needed = {
         "top_logprobs": max(decoding.top_logprobs, logprobs or 0),
         "prompt_logprobs": decoding.prompt_logprobs or (echo and logprobs is not None),
     }
+    if decoding.constrained and not in_parts and decoding.max_thinking_tokens is None:
+        # The reply is one text, and the client will take all of it to fit the constraint.
+        needed["constrain_reasoning"] = decoding.constrain_reasoning or "constrain_reasoning" not in given
     return Call(
         chat=url == CHAT_URL,
         model=parsed.model,
@@ -170,6 +199,8 @@ def parse_body(url: str, body: Any, base: DecodingConfig) -> Call:
         echo=echo,
         stream=parsed.stream,
         include_usage=bool(parsed.stream_options.include_usage),
+        options=options,
+        parsed=in_parts,
     )
 
 
@@ -178,21 +209,26 @@ def _validate(
 ) -> _ChatBody | _CompletionsBody:
     known = {*shape.model_fields, *_SETTINGS, *_IGNORED}
     for key, value in given.items():
-        if key in _UNSUPPORTED:
+        if key in _UNSUPPORTED and key not in known:
             if value not in _UNSUPPORTED[key]:
                 raise ApiError(f"{key} is not supported; leave it out", key, code="unsupported_parameter")
         elif key not in known:
-            nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0.7)
+            key = shortened(key, 60)
+            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
             remedy = f"did you mean {nearest[0]!r}?" if nearest else "leave it out"
             raise ApiError(f"unknown parameter {key!r} for this url; {remedy}", key, code="unknown_parameter")
     try:
+        check_limits({key: given.get(key) for key in ("messages", "tools", "chat_template_kwargs")})
         return shape.model_validate(given)
+    except RefusedError as error:
+        raise ApiError(str(error), error.field) from None
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise ApiError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}", str(problem["loc"][0])) from None
+        problem = error.errors(include_input=False, include_url=False)[0]
+        where = shortened(".".join(map(str, problem["loc"])), 120)
+        raise ApiError(f"{where}: {problem['msg']}", str(problem["loc"][0])) from None
 
 
-def _translate(body: _Body, settings: dict[str, Any]) -> dict[str, Any]:
+def _translate(body: _Body, settings: dict[str, Any], base: DecodingConfig) -> dict[str, Any]:
     """`settings`, with OpenAI's fields added in our terms."""
     limit = body.max_completion_tokens
     if limit is not None and settings.setdefault("max_tokens", limit) != limit:
@@ -203,8 +239,10 @@ def _translate(body: _Body, settings: dict[str, Any]) -> dict[str, Any]:
             raise ApiError("max_tokens: 0 scores the prompt; leave out strategy, or ask for a token", "max_tokens")
     if body.continuation is not None:
         settings.setdefault("strategy", "score")
-    if body.response_format and body.response_format.type != "text":
-        if settings.keys() & {"json_schema", "regex", "choices"}:
+    if settings.get("top_p") == 0 and settings.get("strategy", base.strategy) != "beam":
+        settings |= {"top_p": 1.0, "temperature": 0.0}  # the smallest nucleus is the likeliest token alone
+    if body.response_format and body.wants_json:
+        if settings.keys() & _CONSTRAINTS:
             raise ApiError("give only one of response_format, json_schema, regex and choices", "response_format")
         settings["json_schema"] = _schema(body.response_format)
     return settings
@@ -253,10 +291,10 @@ def _row_ids(given: Any, prompts: int) -> list[str]:
     return texts
 
 
-def _blame(error: RefusedError, fields: frozenset[str]) -> ApiError:
-    for word in re.findall(r"\w+", str(error)):
-        if word in fields and word in _SETTINGS:
-            return ApiError(str(error), word)
-        if (param := _FIELD_OF_SETTING.get(word)) in fields:
-            return ApiError(f"{param}: {error}", param)
-    return ApiError(str(error))
+def _param(field: str | None, fields: frozenset[str]) -> str | None:
+    return next((name for name in (field, *_SOURCES.get(field or "", ())) if name in fields), None)
+
+
+def _refusal(error: RefusedError, fields: frozenset[str]) -> ApiError:
+    param = _param(error.field, fields)
+    return ApiError(str(error) if param in (None, error.field) else f"{param}: {error}", param)

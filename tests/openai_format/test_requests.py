@@ -7,6 +7,7 @@ from draftline.configs import DecodingConfig
 from draftline.openai_format import CHAT_URL, COMPLETIONS_URL, ApiError, parse_body
 
 BASE = DecodingConfig(temperature=0.6, max_tokens=40, seed=7, stop=["END"])
+CLOCK = {"type": "function", "function": {"name": "clock"}}
 MESSAGES = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 
@@ -78,6 +79,31 @@ def test_fields_that_ask_for_nothing_are_accepted():
     assert completions(best_of=2, n=2, suffix="").decoding.n == 2
 
 
+def test_what_current_clients_send_is_accepted():
+    sent = {"store": True, "verbosity": "low", "prompt_cache_options": {}, "include_obfuscation": True}
+    assert chat(**sent, stream_options={"include_obfuscation": True}).decoding == BASE
+    assert chat(top_p=0).decoding == BASE.override({"temperature": 0})
+
+
+def test_a_reply_is_parsed_only_for_a_client_that_expects_it():
+    asking = {"tools": [CLOCK], "tool_choice": "auto", "chat_template_kwargs": {}, "continue_final_message": False}
+    assert all(chat(**{key: value}).parsed for key, value in {**asking, "reasoning_effort": "low"}.items())
+    assert not chat().parsed
+    assert parse_body(CHAT_URL, {"messages": MESSAGES}, BASE, parse_replies=True).parsed
+    assert not parse_body(COMPLETIONS_URL, {"prompt": "Hi"}, BASE, parse_replies=True).parsed
+
+
+def test_a_whole_text_fits_its_constraint_from_the_first_token():
+    assert chat(regex="a").decoding.constrain_reasoning
+    assert not chat(regex="a", reasoning_effort="high").decoding.constrain_reasoning
+
+
+def test_reasoning_effort_sets_template_arguments():
+    assert chat(reasoning_effort="none").options.chat_template_kwargs["enable_thinking"] is False
+    call = chat(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False})
+    assert call.options.chat_template_kwargs == {"reasoning_effort": "low", "enable_thinking": False}
+
+
 @pytest.mark.parametrize(
     ("parse", "fields", "param"),
     [
@@ -106,6 +132,14 @@ def test_fields_that_ask_for_nothing_are_accepted():
         (chat, {"echo": True}, "echo"),
         (chat, {"tools": [{"type": "function"}]}, "tools"),
         (chat, {"tool_choice": "required"}, "tool_choice"),
+        (chat, {"tools": [CLOCK], "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
+        (chat, {"tools": [CLOCK], "tool_choice": "required", "regex": "a"}, "tool_choice"),
+        (chat, {"tools": [CLOCK], "tool_choice": ["auto"]}, "tool_choice"),
+        (chat, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        (chat, {"reasoning_effort": "great"}, "reasoning_effort"),
+        (chat, {"add_generation_prompt": False}, "add_generation_prompt"),
+        (chat, {"max_new_tokens": 0}, "max_new_tokens"),
+        (completions, {"tools": [CLOCK]}, "tools"),
         (chat, {"top_logprobs": 2}, "top_logprobs"),
         (chat, {"max_completion_tokens": 0}, "max_completion_tokens"),
         (chat, {"max_completion_tokens": 2, "max_tokens": 3}, "max_completion_tokens"),

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -16,10 +17,14 @@ from draftline.actors.serve.intake import Intake
 from draftline.actors.serve.metrics import Metrics
 from draftline.actors.serve.run import Progress, Run
 from draftline.configs import ServeConfig
+from draftline.decoding.types import Result
 from draftline.engine.thread import EngineDeadError, EngineThread
 from draftline.openai_format import CHAT_URL, COMPLETIONS_URL, ApiError, Call, Reply
 
+_T = TypeVar("_T")
+
 RETRY_AFTER_S = 1
+_QUICK_BODY_BYTES = 32_768
 # Each write crosses Ray's proxy and costs CPU time that the engine needs, so a replica's streams share this rate.
 _WRITES_PER_SECOND = 25
 _CLIENT_LEFT = 499
@@ -77,10 +82,13 @@ class Completions:
     async def _answer(self, request: Request, send: Send, arrived: float) -> int:
         check_key(request.headers.get("authorization", ""), self._digest)
         url = CHAT_URL if request.scope["path"].endswith(CHAT_URL) else COMPLETIONS_URL  # after any route prefix
-        call = self._intake.read(url, await self._read_json(request))
+        sent = await self._read_body(request)
+        call = await _off_loop(len(sent) > _QUICK_BODY_BYTES, lambda: self._intake.read(url, _parse_json(sent)))
         reply = Reply(call, self._intake.model_name, self._intake.vocabulary)
         with self._admission(call):
             rows = await asyncio.to_thread(self._intake.prepare, call)
+            requests = {row: each for row, each in enumerate(rows) if not isinstance(each, Result)}
+            reply.parse_with(self._intake.replies, requests)
             with self._engine_errors(), Run(self._engine, call, rows, self._pause) as run:
                 if call.stream:
                     return await self._stream(call, run, reply, send, arrived)
@@ -96,18 +104,18 @@ class Completions:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while not run.finished:
-                events = _events(_chunks(run, reply, progress))
+                events = _events(await _off_loop(call.parsed, partial(_chunks, run, reply, progress)))
                 await send({"type": "http.response.body", "body": events, "more_body": True})
                 with self._engine_errors():
                     progress = await run.advance()
             usage = [reply.usage_chunk(run.ordered_results())] if call.include_usage else []
-            status, last = 200, _chunks(run, reply, progress) + usage
+            status, last = 200, await _off_loop(call.parsed, partial(_chunks, run, reply, progress)) + usage
         except ApiError as error:
             status, last = error.status, [error.body()]
         await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
         return status
 
-    async def _read_json(self, request: Request) -> Any:
+    async def _read_body(self, request: Request) -> bytearray:
         limit = self._limits.max_body_bytes
         body = bytearray()
         async for piece in request.stream():
@@ -115,12 +123,7 @@ class Completions:
             if len(body) > limit:
                 message = f"the body is over this server's limit of {limit} bytes (serve.max_body_bytes)"
                 raise ApiError(message, status=413, code="body_too_large")
-        try:
-            return json.loads(body)
-        except RecursionError:
-            raise ApiError("the body is nested too deeply", code="invalid_json") from None
-        except ValueError as error:
-            raise ApiError(f"the body is not valid JSON: {error}", code="invalid_json") from None
+        return body
 
     @contextlib.contextmanager
     def _admission(self, call: Call) -> Iterator[None]:
@@ -155,6 +158,20 @@ def error_response(error: ApiError) -> Response:
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(_dump(error.body()), error.status, headers, media_type="application/json")
+
+
+async def _off_loop(slow: bool, work: Callable[[], _T]) -> _T:
+    """Slow work goes to a thread. Quick work would only wait for one."""
+    return await asyncio.to_thread(work) if slow else work()
+
+
+def _parse_json(body: bytearray) -> Any:
+    try:
+        return json.loads(body)
+    except RecursionError:
+        raise ApiError("the body is nested too deeply", code="invalid_json") from None
+    except ValueError as error:
+        raise ApiError(f"the body is not valid JSON: {error}", code="invalid_json") from None
 
 
 def _chunks(run: Run, reply: Reply, progress: Progress) -> list[dict[str, Any]]:

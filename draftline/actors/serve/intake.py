@@ -1,5 +1,6 @@
 """From a request body to engine requests, within the endpoint's limits."""
 
+import logging
 import secrets
 from dataclasses import replace
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 from draftline.configs import DecodingConfig, JobConfig, ServeConfig
 from draftline.decoding.types import Candidate, Request, Result
 from draftline.engine.backends import ResolvedSettings
+from draftline.engine.chat.replies import ReplyParser
+from draftline.engine.chat.template import UNUSED_TOOLS_NOTE
 from draftline.engine.prompts import PromptEncoder, is_token_list
-from draftline.errors import RefusedError, RowError
+from draftline.errors import RefusedError, RowError, shortened
 from draftline.openai_format import ApiError, Call, Vocabulary, parse_body
 
 _CODE_AT_OPENAI = {"prompt_too_long": "context_length_exceeded"}
@@ -21,22 +24,23 @@ class Intake:
         self._config = config
         self._resolved = resolved
         checkpoint = resolved.checkpoint
-        truncate = config.input.on_too_long == "truncate"
-        self._text_encoder = PromptEncoder(checkpoint, truncate=truncate)
-        self._chat_encoder = PromptEncoder(checkpoint, chat="auto", system=config.input.system, truncate=truncate)
+        self._text_encoder = PromptEncoder.of(checkpoint, config.input, verbatim=True)
+        self._chat_encoder = PromptEncoder.of(checkpoint, config.input.model_copy(update={"chat": "auto"}))
+        self._noted: set[str] = set()
+        self.replies = ReplyParser(checkpoint)
         self.max_length = checkpoint.max_length
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model_name):
-            message = f"the model {name!r} is not served here; use {self.model_name!r}"
+            message = f"the model {shortened(name, 100)!r} is not served here; use {self.model_name!r}"
             raise ApiError(message, "model", status=404, code="model_not_found")
 
     def read(self, url: str, body: Any) -> Call:
         # Under 2**53, so that JavaScript can send the seed back unchanged.
-        call = parse_body(url, body, self._config.decoding.model_copy(update={"seed": secrets.randbits(53)}))
+        base, limits = self._config.decoding.model_copy(update={"seed": secrets.randbits(53)}), self._config.serve
+        call = parse_body(url, body, base, parse_replies=limits.parse_replies)
         self.check_model(call.model)
-        limits = self._config.serve
         check_width(call.decoding, limits)
         logprobs_field = "top_logprobs" if "top_logprobs" in call.fields else "logprobs"
         _at_most(call.logprobs or 0, logprobs_field, limits, "max_top_logprobs")
@@ -56,19 +60,24 @@ class Intake:
             try:
                 rows.append(self._prepare_row(call, row))
             except RowError as error:
-                raise row_failure(call, row, error.code, error.message) from None
+                raise row_failure(call, row, error) from None
         return rows
 
     def _prepare_row(self, call: Call, row: int) -> Request | Result:
         encoder = self._chat_encoder if call.chat else self._text_encoder
-        row_id, tokens = call.row_ids[row], encoder.encode(call.prompts[row])
-        if call.scores_prompt and len(tokens) == 1:  # nothing predicts a first token
-            return Result(
-                row_id, [Candidate(row_id, 0, "", [], [], None, 0.0, 0.0, "scored", tokens)], prompt_token_ids=tokens
-            )
-        request = encoder.request(row_id, tokens, call.decoding, call.continuation)
+        row_id, prompt = call.row_ids[row], call.prompts[row]
+        if call.scores_prompt and not call.chat and len(prompt := encoder.encode(prompt)) == 1:
+            empty = Candidate(row_id, 0, "", [], [], None, 0.0, 0.0, "scored", prompt)  # nothing predicts a first token
+            return Result(row_id, [empty], prompt_token_ids=prompt)
+        request = encoder.request(row_id, prompt, call.decoding, call.continuation, call.options)
+        if UNUSED_TOOLS_NOTE in request.notes and call.options.tools and call.options.choice == "auto":
+            message = "this model's chat template takes no tools; leave them out, or force a call with tool_choice"
+            raise ApiError(message, "tools", code="unsupported_parameter")
+        for note in set(request.notes) - self._noted:
+            self._noted.add(note)
+            logging.getLogger(__name__).warning(note)
         # A prompt's logprobs come only with the result, and they must be sent first.
-        return replace(request, stream=call.stream and not call.decoding.prompt_logprobs)
+        return replace(request, stream=call.stream and not call.decoding.prompt_logprobs, caller=id(call))
 
 
 def check_width(decoding: DecodingConfig, limits: ServeConfig) -> None:
@@ -77,14 +86,12 @@ def check_width(decoding: DecodingConfig, limits: ServeConfig) -> None:
         _at_most(decoding.num_beams, "num_beams", limits, "max_beams")
 
 
-def row_failure(call: Call, row: int, code: str, message: str) -> ApiError:
-    where = f"prompt {row}: " if len(call.prompts) > 1 else ""
-    if code not in _CALLERS_FAULT:
-        return ApiError(where + message, status=500, code=code)
-    prompt_field = "messages" if call.chat else "prompt"
-    named = (word for word in message.replace(":", " ").split() if word in call.fields and word != "model")
-    param = prompt_field if code == "prompt_too_long" else next(named, prompt_field)
-    return ApiError(where + message, param, code=_CODE_AT_OPENAI.get(code, code))
+def row_failure(call: Call, row: int, error: RowError) -> ApiError:
+    message = (f"prompt {row}: " if len(call.prompts) > 1 else "") + error.message
+    if error.code not in _CALLERS_FAULT:
+        return ApiError(message, status=500, code=error.code)
+    param = call.param_of(error.field) or call.param_of("prompt")
+    return ApiError(message, param, code=_CODE_AT_OPENAI.get(error.code, error.code))
 
 
 def _at_most(value: int, param: str, limits: ServeConfig, setting: str, what: str | None = None) -> None:

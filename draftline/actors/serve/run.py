@@ -11,6 +11,7 @@ from typing import Self
 from draftline.actors.serve.intake import row_failure
 from draftline.decoding.types import Delta, Request, Result, Update
 from draftline.engine.thread import EngineDeadError, EngineThread
+from draftline.errors import RowError
 from draftline.openai_format import Call
 
 
@@ -83,7 +84,9 @@ class Run:
             return
         del self._unfinished[update.request]
         if result.error_code:
-            raise row_failure(self._call, row, result.error_code, result.error_message or "")
+            raise row_failure(
+                self._call, row, RowError(result.error_code, result.error_message or "", result.error_field)
+            )
         self.results[row] = result
         if row not in self._streamed:
             self._progress.whole.append(row)

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from draftline.configs import InputConfig
-from draftline.errors import RowError
+from draftline.configs.limits import check_limit
+from draftline.errors import RefusedError, RowError, shortened
 
 _VALUES = {"final_assistant": ("reply", "drop", "continue"), "special_tokens": ("text", "parse")}
 # `apply_chat_template` takes these itself, so as template arguments they would replace the template or its input.
@@ -29,23 +30,54 @@ class ChatOptions:
     special_tokens: str | None = None
     tool_choice: str | Mapping[str, str] | None = None
     """`auto`, `none`, `required`, or `{"name": ...}` for one of the tools."""
+    parallel_tool_calls: bool | None = None
 
     @classmethod
     def of(cls, config: InputConfig) -> "ChatOptions":
-        return cls(**{each.name: getattr(config, each.name, None) for each in fields(cls)})
+        return cls(config.tools, config.chat_template_kwargs, config.final_assistant, config.special_tokens)
+
+    @property
+    def choice(self) -> Literal["auto", "none", "forced"]:
+        if self.tool_choice in (None, "auto"):
+            return "auto"
+        return "none" if self.tool_choice == "none" else "forced"
+
+    @property
+    def shown_tools(self) -> list[dict[str, Any]] | None:
+        """A model that may call no tool is told of none."""
+        return self.tools if self.tools and self.choice != "none" else None
+
+    def without_tools(self) -> "ChatOptions":
+        return replace(self, tools=None)
 
     def under(self, own: "ChatOptions") -> "ChatOptions":
-        """These options with a row's own on top, parsed and checked. Raises `RowError`."""
-        base, own = self.checked(), own.checked()
+        """These options with a row's own on top, which are parsed and checked. Raises `RowError`."""
+        own = own.checked()
         given = {name: value for name, value in vars(own).items() if value is not None}
-        kwargs = (base.chat_template_kwargs or {}) | (own.chat_template_kwargs or {})
-        return replace(base, **given | {"chat_template_kwargs": kwargs})
+        kwargs = (self.chat_template_kwargs or {}) | (own.chat_template_kwargs or {})
+        return replace(self, **given | {"chat_template_kwargs": kwargs})
 
     def checked(self) -> "ChatOptions":
         for name, values in _VALUES.items():
             if getattr(self, name) not in (None, *values):
                 raise invalid(f"{name} must be one of {', '.join(values)}", name)
-        return replace(self, tools=_tools(self.tools), chat_template_kwargs=_kwargs(self.chat_template_kwargs))
+        tools = _tools(self.tools)
+        if self.choice == "forced" and not tools:
+            raise invalid("tool_choice asks for a call, but no tools are given", "tool_choice")
+        names = [definition(tool)["name"] for tool in tools or []]
+        if isinstance(self.tool_choice, Mapping) and (name := self.tool_choice["name"]) not in names:
+            raise invalid(f"tool_choice names {shortened(name, 80)!r}, which is not among the tools", "tool_choice")
+        return replace(self, tools=tools, chat_template_kwargs=_kwargs(self.chat_template_kwargs))
+
+
+NO_OPTIONS = ChatOptions()
+
+
+def within_limit(field: str, value: Any) -> None:
+    try:
+        check_limit(field, value)
+    except RefusedError as error:
+        raise RowError.invalid(error) from None
 
 
 def invalid(message: str, field: str | None = None) -> RowError:
@@ -66,7 +98,7 @@ def _tools(given: Any) -> list[dict[str, Any]] | None:
         tools = [tools]
     if not isinstance(tools, list | tuple):
         raise invalid("tools must be a list of tool definitions", "tools")
-    tools = [_parsed(tool, "tools") for tool in tools]
+    tools = [_parsed(tool, "tools") if isinstance(tool, str) else tool for tool in tools]
     for number, tool in enumerate(tools, 1):
         if not isinstance(tool, Mapping) or not isinstance(definition(tool).get("name"), str):
             example = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
@@ -87,9 +119,10 @@ def _kwargs(given: Any) -> dict[str, Any] | None:
 
 
 def _parsed(value: Any, field: str) -> Any:
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"{field} is not valid JSON: {error}", field) from None
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"{field} is not valid JSON: {error}", field) from None
+    within_limit(field, value)
+    return value

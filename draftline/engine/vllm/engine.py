@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 import torch
 
 from draftline.configs import DecodingConfig, EngineSettings
-from draftline.decoding.grammar import Grammars
 from draftline.decoding.types import Delta, Request, Result, Update
-from draftline.engine.checks import checked_matcher
+from draftline.engine.checks import RequestChecker
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
 from draftline.engine.vllm.checks import vllm_gaps
-from draftline.engine.vllm.rows import Output, Row, SampledTrack, Track
+from draftline.engine.vllm.rows import Guide, Output, SampledTrack, Track, Tracks
+from draftline.engine.vllm.sampling import constraint_of
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
 
@@ -28,17 +28,21 @@ class VllmEngine:
         from draftline.engine.vllm.client import Client  # vLLM reads some of the environment as it is imported
 
         self._client = Client(arguments, self._checkpoint, on_gpu=on_gpu)
-        self._grammars = Grammars(self._checkpoint)
+        self._checker = RequestChecker(self._checkpoint)
         self._keys = map(str, itertools.count())
-        self._rows: dict[Request, Row] = {}
+        self._rows: dict[Request, Tracks] = {}
         self._in_flight: dict[str, Track] = {}
         self._counters: Counter[str] = Counter(prompt_tokens=0, cached_prompt_tokens=0, generated_tokens=0)
         self._warm_up()
 
+    def prepare(self, request: Request) -> None:
+        self._checker.prepare(request)
+
     def add(self, request: Request) -> None:
         self._check(request)
-        matcher = checked_matcher(request.decoding, self._checkpoint, self._grammars)
-        row = self._rows[request] = Row(request, self._checkpoint, self._client.max_length, matcher)
+        matcher = self._checker.matcher(request)
+        guide = matcher and Guide(matcher, constraint_of(request, self._checker.grammars))
+        row = self._rows[request] = Tracks(request, self._checkpoint, self._client.max_length, guide)
         try:
             for track in row.tracks:
                 self._submit(row, track)
@@ -111,9 +115,11 @@ class VllmEngine:
         room = max(map(len, request.continuations or [[]])) if request.decoding.strategy == "score" else 1
         length, limit = len(request.prompt_token_ids), self._client.max_length
         if length + room > limit:
-            raise RowError("prompt_too_long", f"the prompt has {length} tokens, too many for vLLM's context of {limit}")
+            raise RowError(
+                "prompt_too_long", f"the prompt has {length} tokens, too many for vLLM's context of {limit}", "prompt"
+            )
 
-    def _submit(self, row: Row, track: Track) -> None:
+    def _submit(self, row: Tracks, track: Track) -> None:
         if track.submission:
             key = next(self._keys)
             self._client.submit(key, track.submission)

@@ -1,10 +1,10 @@
 """A request's candidates, built from vLLM's tokens by the rules that the native engine follows."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from draftline.decoding.candidates import build_candidate, top_columns
-from draftline.decoding.grammar import Matcher
+from draftline.decoding.matcher import Matcher
 from draftline.decoding.sequence import Pick, compact_top
 from draftline.decoding.stops import Stops, TextStream
 from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result
@@ -30,6 +30,13 @@ class Output:
     cached_tokens: int
     drafted_tokens: int
     accepted_tokens: int
+
+
+class Guide(NamedTuple):
+    """A grammar or a thinking budget: as we check it, and as vLLM's `StructuredOutputsParams`."""
+
+    matcher: Matcher
+    constraint: dict[str, Any] | None
 
 
 class Track:
@@ -84,10 +91,12 @@ class ScoredTrack(Track):
 
 
 class SampledTrack(Track):
-    def __init__(self, request: Request, index: int, stops: Stops, max_tokens: int, matcher: Matcher | None) -> None:
+    def __init__(self, request: Request, index: int, stops: Stops, max_tokens: int, guide: Guide | None) -> None:
         super().__init__(request, index, stops)
-        self.submission = to_sample(request, index, max_tokens=max_tokens, eos_token_ids=stops.eos)
-        self._matcher = matcher
+        self._matcher, constraint = guide or (None, None)
+        self.submission = to_sample(
+            request, index, max_tokens=max_tokens, eos_token_ids=stops.eos, constraint=constraint
+        )
         self._token_ids: list[int] = []
         self._text_stream = TextStream(stops)
         self._decoded = self._streamed = 0
@@ -114,7 +123,7 @@ class SampledTrack(Track):
         else:
             text = self._text_stream.push(self._token_ids[self._decoded :])
             self._decoded = len(self._token_ids)
-        tokens = self.tokens[self._streamed :] if whole or not self.request.decoding.constrained else []
+        tokens = self.tokens[self._streamed :] if whole or self._matcher is None else []
         self._streamed += len(tokens)
         reason = self.finish_reason if whole else None
         top = top_columns(self.request.decoding, tokens)
@@ -131,8 +140,10 @@ class SampledTrack(Track):
         self._score(self._token_ids)
 
 
-class Row:
-    def __init__(self, request: Request, checkpoint: Checkpoint, max_length: int, matcher: Matcher | None) -> None:
+class Tracks:
+    """All of one request's candidates."""
+
+    def __init__(self, request: Request, checkpoint: Checkpoint, max_length: int, guide: Guide | None) -> None:
         self.request = request
         self.started = False
         self.drafted_tokens = self.accepted_tokens = self.verified_steps = 0
@@ -143,7 +154,7 @@ class Row:
             self.tracks = [ScoredTrack(request, *entry, stops) for entry in enumerate(continuations)]
         else:
             max_tokens = min(stops.max_tokens, max_length - len(request.prompt_token_ids))
-            self.tracks = [SampledTrack(request, index, stops, max_tokens, matcher) for index in request.sample_indices]
+            self.tracks = [SampledTrack(request, index, stops, max_tokens, guide) for index in request.sample_indices]
         self.in_flight: set[str] = set()
 
     def result(self) -> Result:

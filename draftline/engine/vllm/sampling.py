@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftline.configs import DecodingConfig
-from draftline.decoding.grammar import grammar_of
+from draftline.decoding.grammar import Grammars, grammar_of
 from draftline.decoding.types import Request
 
 _RESHAPING = (
@@ -26,7 +26,9 @@ class Submission:
     constraint: dict[str, Any] | None = None
 
 
-def to_sample(request: Request, index: int, *, max_tokens: int, eos_token_ids: frozenset[int]) -> Submission:
+def to_sample(
+    request: Request, index: int, *, max_tokens: int, eos_token_ids: frozenset[int], constraint: dict[str, Any] | None
+) -> Submission:
     """Each of a row's n samples is a request of its own, so that it has its own seed and can be stopped alone."""
     decoding = request.decoding
     scores_prompt = decoding.prompt_logprobs and index == request.sample_indices[0]
@@ -40,7 +42,7 @@ def to_sample(request: Request, index: int, *, max_tokens: int, eos_token_ids: f
         "logprobs": decoding.top_logprobs,
         "prompt_logprobs": decoding.top_logprobs if scores_prompt else None,
     }
-    return Submission(request.prompt_token_ids, sampling, _constraint(decoding))
+    return Submission(request.prompt_token_ids, sampling, constraint)
 
 
 def to_score(tokens: list[int], top_logprobs: int) -> Submission:
@@ -63,9 +65,12 @@ def _sample_seed(seed: int, row_id: str, index: int) -> int:
     return int.from_bytes(digest[:8], "little") >> 1
 
 
-def _constraint(decoding: DecodingConfig) -> dict[str, Any] | None:
-    """The native engine's own grammar, whitespace bounds included, in the two forms that vLLM hands to llguidance."""
-    grammar = grammar_of(decoding)
+def constraint_of(request: Request, grammars: Grammars) -> dict[str, Any] | None:
+    """The native engine's own grammar, whitespace bounds included, in the two forms that vLLM hands to llguidance.
+
+    Reasoning and its budget are part of the grammar, so vLLM needs no reasoning parser for the model.
+    """
+    grammar = grammars.lark_for(request) or grammar_of(request.decoding)
     if grammar is None or not grammar.startswith("{"):
         return {"grammar": grammar} if grammar else None
     (inner,) = json.loads(grammar)["grammars"]

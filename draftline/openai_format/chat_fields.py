@@ -1,0 +1,58 @@
+"""The fields of a chat request that shape its prompt: tools, template arguments and a turn to continue."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, StrictBool
+
+from draftline.engine.chat.options import ChatOptions, definition
+from draftline.errors import RowError
+from draftline.openai_format.errors import ApiError
+
+_ASK_FOR_PARTS = {"tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "reasoning_effort"}
+
+
+class ChatFields(BaseModel):
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: StrictBool | None = None
+    add_generation_prompt: StrictBool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    @property
+    def asks_for_parts(self) -> bool:
+        """A client that sends one of these knows to look for `reasoning` and `tool_calls`."""
+        return not _ASK_FOR_PARTS.isdisjoint(self.model_fields_set)
+
+    def options(self) -> ChatOptions:
+        """Raises `ApiError`."""
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            message = "add_generation_prompt must be the opposite of continue_final_message; leave it out"
+            raise ApiError(message, "add_generation_prompt")
+        if any(tool.get("type", "function") != "function" for tool in self.tools or []):
+            raise ApiError("tools must be of type function", "tools", code="unsupported_parameter")
+        kwargs = self.chat_template_kwargs
+        if effort := self.reasoning_effort:  # some templates take a level, and most only a switch
+            kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | (kwargs or {})
+        final_assistant = {None: None, True: "continue", False: "reply"}[self.continue_final_message]
+        try:
+            return ChatOptions(
+                self.tools,
+                kwargs,
+                final_assistant,
+                tool_choice=self._choice(),
+                parallel_tool_calls=self.parallel_tool_calls,
+            ).checked()
+        except RowError as error:
+            raise ApiError(error.message, error.field) from None
+
+    def _choice(self) -> str | Mapping[str, str] | None:
+        choice = self.tool_choice
+        if choice is None or (isinstance(choice, str) and choice in ("auto", "none", "required")):
+            return choice
+        if isinstance(choice, Mapping) and isinstance(name := definition(choice).get("name"), str):
+            return {"name": name}
+        named = '{"type": "function", "function": {"name": ...}}'
+        raise ApiError(f"tool_choice must be auto, none, required or {named}", "tool_choice")
