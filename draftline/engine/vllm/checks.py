@@ -54,6 +54,8 @@ def decoding_gaps(settings: EngineSettings, decoding: DecodingConfig, *, on_gpu:
         return
     if len(decoding.logit_bias) > _MAX_LOGIT_BIASES:
         yield f"more than {_MAX_LOGIT_BIASES:,} logit_bias entries"
+    if decoding.max_thinking_tokens is not None and decoding.ignore_eos:
+        yield "max_thinking_tokens with ignore_eos"  # there the budget is a grammar, which EOS ends
     if decoding.no_repeat_ngram_size:
         yield "no_repeat_ngram_size"
     if decoding.temperature and not _TEMPERATURES[0] <= decoding.temperature <= _TEMPERATURES[1]:
