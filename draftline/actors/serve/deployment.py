@@ -15,13 +15,13 @@ from ray.util.queue import Queue
 from draftline.actors.cluster import with_absolute_folders
 from draftline.actors.notices import forward_notices
 from draftline.actors.pool import Pool, plan_pool
-from draftline.actors.serve.auth import key_digest
-from draftline.actors.serve.completions import RETRY_AFTER_S, Completions
-from draftline.actors.serve.intake import Intake, check_width
-from draftline.actors.serve.metrics import Page
-from draftline.actors.serve.routes import build_routes
 from draftline.configs import EngineSettings, JobConfig
 from draftline.console import say
+from draftline.endpoint.auth import key_digest
+from draftline.endpoint.completions import RETRY_AFTER_S, Completions
+from draftline.endpoint.intake import Intake, check_width
+from draftline.endpoint.metrics import Page
+from draftline.endpoint.routes import build_routes
 from draftline.engine.backends import ResolvedSettings, create_engine, require_device, resolve
 from draftline.engine.protocol import Engine
 from draftline.engine.thread import EngineThread

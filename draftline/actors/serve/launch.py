@@ -19,10 +19,10 @@ from ray.util.queue import Queue
 from draftline.actors.cluster import beside_driver, ray_session
 from draftline.actors.notices import Repeats
 from draftline.actors.pool import await_pool
-from draftline.actors.serve.auth import KEY_VARIABLE, key_digest
 from draftline.actors.serve.deployment import most_replicas, plan_app
 from draftline.configs import JobConfig
 from draftline.console import last_line, say
+from draftline.endpoint.auth import KEY_VARIABLE, key_digest
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 

@@ -12,12 +12,12 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from draftline.actors.serve.auth import check_key
-from draftline.actors.serve.intake import Intake
-from draftline.actors.serve.metrics import Metrics
-from draftline.actors.serve.run import Progress, Run
 from draftline.configs import ServeConfig
 from draftline.decoding.types import Result
+from draftline.endpoint.auth import check_key
+from draftline.endpoint.intake import Intake
+from draftline.endpoint.metrics import Metrics
+from draftline.endpoint.run import Arrivals, Run
 from draftline.engine.thread import EngineDeadError, EngineThread
 from draftline.openai_format import CHAT_URL, COMPLETIONS_URL, ApiError, Call, Reply
 
@@ -94,22 +94,22 @@ class Completions:
                     return await self._stream(call, run, reply, send, arrived)
                 while not run.finished:
                     await run.advance()
-            body = await asyncio.to_thread(lambda: _dump(reply.body(run.ordered_results())))
+            body = await asyncio.to_thread(lambda: _dump_reply(reply.body(run.ordered_results())))
             await Response(body, media_type="application/json")(request.scope, request.receive, send)
             return 200
 
     async def _stream(self, call: Call, run: Run, reply: Reply, send: Send, arrived: float) -> int:
-        progress = await run.advance()  # before the headers, so that a refusal still gets its status
+        arrivals = await run.advance()  # before the headers, so that a refusal still gets its status
         self.metrics.first_token.observe(time.monotonic() - arrived)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while not run.finished:
-                events = _events(await _off_loop(call.parsed, partial(_chunks, run, reply, progress)))
+                events = _events(await _off_loop(call.parsed, partial(_chunks, run, reply, arrivals)))
                 await send({"type": "http.response.body", "body": events, "more_body": True})
                 with self._engine_errors():
-                    progress = await run.advance()
+                    arrivals = await run.advance()
             usage = [reply.usage_chunk(run.ordered_results())] if call.include_usage else []
-            status, last = 200, await _off_loop(call.parsed, partial(_chunks, run, reply, progress)) + usage
+            status, last = 200, await _off_loop(call.parsed, partial(_chunks, run, reply, arrivals)) + usage
         except ApiError as error:
             status, last = error.status, [error.body()]
         await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
@@ -174,17 +174,23 @@ def _parse_json(body: bytearray) -> Any:
         raise ApiError(f"the body is not valid JSON: {error}", code="invalid_json") from None
 
 
-def _chunks(run: Run, reply: Reply, progress: Progress) -> list[dict[str, Any]]:
+def _chunks(run: Run, reply: Reply, arrivals: Arrivals) -> list[dict[str, Any]]:
     chunks = []
-    for (row, _), deltas in progress.deltas.items():
+    for (row, _), deltas in arrivals.deltas.items():
         chunks += reply.delta_chunks(row, run.prompt_token_ids[row], deltas)
-    for row in progress.whole:
+    for row in arrivals.whole:
         chunks += reply.result_chunks(row, run.results[row])
     return chunks
 
 
 def _events(chunks: list[dict[str, Any]]) -> bytes:
     return b"".join(b"data: " + _dump(chunk) + b"\n\n" for chunk in chunks)
+
+
+def _dump_reply(body: dict[str, Any]) -> bytes:
+    """A choice at a time: `json.dumps` holds the GIL, and a reply full of logprobs would stop the engine."""
+    rest = _dump({key: value for key, value in body.items() if key != "choices"})
+    return b'%s,"choices":[%s]}' % (rest[:-1], b",".join(map(_dump, body["choices"])))
 
 
 def _dump(value: dict[str, Any]) -> bytes:

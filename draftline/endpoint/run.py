@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
-from draftline.actors.serve.intake import row_failure
 from draftline.decoding.types import Delta, Request, Result, Update
+from draftline.endpoint.intake import row_failure
 from draftline.engine.thread import EngineDeadError, EngineThread
 from draftline.errors import RowError
 from draftline.openai_format import Call
 
 
 @dataclass
-class Progress:
+class Arrivals:
     """What has arrived since the last look. A row is a prompt's position in the call."""
 
     deltas: dict[tuple[int, int], list[Delta]] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Run:
         self._unfinished = {request: row for row, request in enumerate(rows) if isinstance(request, Request)}
         self.results = {row: result for row, result in enumerate(rows) if isinstance(result, Result)}
         self.prompt_token_ids = [row.prompt_token_ids for row in rows]
-        self._progress = Progress(whole=list(self.results))
+        self._arrivals = Arrivals(whole=list(self.results))
         self._streamed: set[int] = set()
         self._arrived: deque[Update | EngineDeadError] = deque()
         self._loop = asyncio.get_running_loop()
@@ -63,22 +63,22 @@ class Run:
     def ordered_results(self) -> list[Result]:
         return [self.results[row] for row in sorted(self.results)]
 
-    async def advance(self) -> Progress:
+    async def advance(self) -> Arrivals:
         """Wait for news. Raises `ApiError` for a failed row, and `EngineDeadError`."""
         while self._unfinished and not self._arrived:
             await self._news.wait()
             self._news.clear()
         while self._arrived:
             self._record(self._arrived.popleft())
-        progress, self._progress = self._progress, Progress()
-        return progress
+        arrivals, self._arrivals = self._arrivals, Arrivals()
+        return arrivals
 
     def _record(self, update: Update | EngineDeadError) -> None:
         if isinstance(update, EngineDeadError):
             raise update
         row = self._unfinished[update.request]
         for delta in update.deltas:
-            self._progress.deltas.setdefault((row, delta.index), []).append(delta)
+            self._arrivals.deltas.setdefault((row, delta.index), []).append(delta)
             self._streamed.add(row)
         if (result := update.result) is None:
             return
@@ -89,7 +89,7 @@ class Run:
             )
         self.results[row] = result
         if row not in self._streamed:
-            self._progress.whole.append(row)
+            self._arrivals.whole.append(row)
 
     def _deliver(self, update: Update | EngineDeadError) -> None:
         self._arrived.append(update)

@@ -8,9 +8,9 @@ from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from draftline.actors.serve.auth import check_key
-from draftline.actors.serve.completions import Completions, error_response
-from draftline.actors.serve.intake import Intake
+from draftline.endpoint.auth import check_key
+from draftline.endpoint.completions import Completions, error_response
+from draftline.endpoint.intake import Intake
 from draftline.openai_format import CHAT_URL, COMPLETIONS_URL, ApiError
 
 
