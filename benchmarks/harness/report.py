@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from statistics import median
 
-BASELINES = ("vllm", "transformers")
-
 
 def save(results: dict, path: Path) -> None:
     partial = path.with_suffix(".partial")
@@ -15,16 +13,16 @@ def save(results: dict, path: Path) -> None:
 
 def table(results: dict) -> str:
     workloads = results["workloads"]
-    baselines = [name for name in BASELINES if any(name in workload["runs"] for workload in workloads.values())]
+    baselines = [name for name in _contenders(workloads) if not name.startswith("draftline")]
     header = ["Workload", "Contender", "Seconds", "Range", "Runs", "Tokens in / out", "Tokens/s"]
-    rows = [[*header, *(f"x {name}" for name in baselines), "Same rows", "Tokens/step", "Floor"]]
+    rows = [[*header, *(f"x {name}" for name in baselines), "Same rows", "Tokens/step", "Floor", "Share"]]
     for name, workload in workloads.items():
         seconds = _median_seconds(workload)
         for contender, runs in workload["runs"].items():
-            times = [run["seconds"] for run in runs]
+            times, floor = [run["seconds"] for run in runs], _floor_seconds(runs)
             rows.append(
                 [
-                    name,
+                    f"{name}:{workload['rows']}",
                     contender,
                     f"{seconds[contender]:.1f}",
                     f"{min(times):.1f}-{max(times):.1f}",
@@ -34,7 +32,7 @@ def table(results: dict) -> str:
                     *(f"{seconds[base] / seconds[contender]:.2f}" if base in seconds else "" for base in baselines),
                     "" if runs[-1]["same_rows"] is None else f"{runs[-1]['same_rows']}/{workload['rows']}",
                     _tokens_per_step(runs),
-                    f"{workload['floor_seconds']:.1f}",
+                    *([f"{floor:.1f}", f"{floor / seconds[contender]:.0%}"] if floor else ["", ""]),
                 ]
             )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -47,7 +45,7 @@ def draw_chart(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
     workloads = results["workloads"]
-    contenders = list(dict.fromkeys(name for workload in workloads.values() for name in workload["runs"]))
+    contenders = _contenders(workloads)
     figure = Figure(figsize=(2 + 1.5 * max(len(workloads), 4), 4.2), layout="constrained")
     axes = figure.subplots()
     width = 0.84 / max(len(workload["runs"]) for workload in workloads.values())
@@ -59,14 +57,23 @@ def draw_chart(results: dict, path: Path) -> None:
             left = place - half + offset * width
             legend[name] = axes.bar(left, value, width, align="edge", color=f"C{contenders.index(name)}")
             axes.bar_label(legend[name], fmt="%.1f", fontsize=8)
-        legend["floor"] = axes.hlines(workload["floor_seconds"], place - half, place + half, "black", "dashed")
+            if floor := _floor_seconds(workload["runs"][name]):
+                legend["floor"] = axes.hlines(floor, left, left + width, "black", "dashed")
     axes.set_xticks(range(len(workloads)), list(workloads))
     axes.set_ylabel("Seconds (lower is better)")
-    axes.set_title(f"{results['model']}, float32\n{results['machine']}", fontsize=10)
+    axes.set_title(f"{results['model']}\n{results['machine']}", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
-    names = [*contenders, "floor"]
-    figure.legend([legend[name] for name in names], names, loc="outside lower center", ncols=len(names), frameon=False)
+    names = sorted(legend, key=lambda name: name == "floor")
+    figure.legend([legend[name] for name in names], names, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=130)
+
+
+def _contenders(workloads: dict) -> list[str]:
+    return list(dict.fromkeys(name for workload in workloads.values() for name in workload["runs"]))
+
+
+def _floor_seconds(runs: list[dict]) -> float:
+    return median(run.get("floor_seconds", 0) for run in runs)
 
 
 def _median_seconds(workload: dict) -> dict[str, float]:
@@ -81,8 +88,14 @@ def _tokens_per_step(runs: list[dict]) -> str:
 
 
 def _caption(results: dict) -> str:
-    floor = results["floor"]
-    return (
-        f"{results['model']} in float32 on {results['machine']}. Medians; `x NAME` is NAME's seconds over the row's.\n"
-        f"Floors assume {floor['gflops']:.0f} GFLOP/s, {floor['pass_ms']:.1f} ms for a one-token pass, and no drafts."
+    return "\n".join(
+        [
+            f"{results['model']} on {results['machine']}. Medians; `x NAME` is NAME's seconds over the row's.",
+            "; ".join(f"{name} {version}" for name, version in results["versions"].items()) + ".",
+            *(
+                f"The floor of {name} assumes {floor['gops']:.0f} billion operations a second, "
+                f"{floor['pass_ms']:.1f} ms for a one-token pass, and no drafts."
+                for name, floor in results["floors"].items()
+            ),
+        ]
     )

@@ -35,8 +35,9 @@ class Worker:
                 process_group=0,  # so that signals reach vLLM's own children too
             )
 
-    def wait_until_loaded(self) -> None:
-        self._reply()
+    def wait_until_loaded(self) -> str:
+        """Gives the contender's version."""
+        return self._reply()["version"]
 
     def run(self, workload: Workload) -> dict:
         """Time the workload from an empty cache. Gives `seconds`, `outputs` and the change in the engine's `stats`."""
@@ -82,7 +83,7 @@ def _serve(name: str, options: str) -> None:
     with os.fdopen(os.dup(1), "w", buffering=1) as replies:
         os.dup2(2, 1)  # libraries print to standard output
         contender = getattr(contenders, name)(**json.loads(options))
-        print("{}", file=replies)
+        print(json.dumps({"version": contender.version}), file=replies)
         for line in sys.stdin:
             print(json.dumps(_timed(contender, Workload(**json.loads(line)))), file=replies)
 
