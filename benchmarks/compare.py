@@ -61,6 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, default=Path("out/compare.json"), help="rewritten after every run")
     parser.add_argument("--chart", type=Path, help="draw a PNG here")
     parser.add_argument("--vllm-python", default=str(ROOT / ".venv-vllm/bin/python"))
+    parser.add_argument("--vllm-preload", help="its LD_PRELOAD; vLLM's guide recommends TCMalloc and Intel's OpenMP")
     parser.add_argument("--openvino-python", default=sys.executable, help="one that has openvino-genai")
     parser.add_argument("--openvino-cache-gib", type=int, default=4)
     parser.add_argument("--gguf", type=Path, help="the model's file for openvino")
@@ -123,7 +124,8 @@ def start_worker(contender: str, arguments: argparse.Namespace, checkpoint: Chec
         options = {"gguf": str(arguments.gguf), "eos_token_ids": eos, "cache_gib": arguments.openvino_cache_gib}
     elif name == "llama.cpp":
         options = {"url": arguments.llama_url}
-    return Worker(python, CONTENDERS[name], options, arguments.json.with_suffix(f".{contender.replace(':', '-')}.log"))
+    log = arguments.json.with_suffix(f".{contender.replace(':', '-')}.log")
+    return Worker(python, CONTENDERS[name], options, log, arguments.vllm_preload if name == "vllm" else None)
 
 
 def measure_floors(contenders: list[str], arguments: argparse.Namespace, checkpoint: Checkpoint) -> dict[str, Floor]:

@@ -21,7 +21,7 @@ class WorkerError(RuntimeError):
 class Worker:
     """Starts loading at once. What the contender prints goes to `log`."""
 
-    def __init__(self, python: str, contender: type, options: dict, log: Path) -> None:
+    def __init__(self, python: str, contender: type, options: dict, log: Path, preload: str | None = None) -> None:
         self._log = log
         search_path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         with log.open("w") as output:
@@ -31,7 +31,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=output,
                 text=True,
-                env=os.environ | {"PYTHONPATH": search_path},
+                env=os.environ | {"PYTHONPATH": search_path} | ({"LD_PRELOAD": preload} if preload else {}),
                 process_group=0,  # so that signals reach vLLM's own children too
             )
 
