@@ -10,42 +10,48 @@ from draftline.configs import DecodingConfig, EngineSettings, ModelConfig
 from draftline.decoding.types import Request
 from draftline.engine.native.engine import NativeEngine
 from draftline.engine.native.loading import prepare_parts
-from draftline.models.architecture import Architecture
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.decoder import Decoder
+from draftline.models.families import parse_architecture
 from draftline.models.kernels import Kernels
-from draftline.models.kernels.cpu import CpuKernels
-from draftline.models.memory import Memory
+from draftline.models.kernels.cpu.kernels import CpuKernels
+from draftline.models.runner import ModelRunner, cache_layout
 from draftline.models.weights import Weights
 
 CPU = torch.device("cpu")
+PRECISIONS = {"float32": (torch.float32, False), "bfloat16": (torch.bfloat16, False), "int8": (torch.bfloat16, True)}
 
 
 @cache
-def _parts(folder, page_size, max_length, speculation):
+def _parts(folder, page_size, max_length, precision, speculation):
     """A `page_size` selects the portable kernels, which take any; without one, the tuned CPU kernels run."""
     settings = EngineSettings.parse(
         {"model": {"name": folder, "max_length": max_length}, "speculation": dict(speculation)}
     )
     checkpoint = Checkpoint.open(settings.model, weights=True)
-    kernels = Kernels(CPU, torch.float32, page_size) if page_size else CpuKernels()
-    weights = Weights.from_files(checkpoint.weight_files)
-    decoder = Decoder(Architecture.parse(checkpoint.text_config), weights, kernels, checkpoint.max_length)
-    return prepare_parts(settings, checkpoint, decoder, weights)
+    kernels = Kernels(CPU, torch.float32, page_size) if page_size else CpuKernels(*PRECISIONS[precision])
+    weights = Weights.open(checkpoint)
+    decoder = Decoder(parse_architecture(checkpoint.text_config), weights, kernels, checkpoint.max_length)
+    return prepare_parts(settings, checkpoint, decoder)
 
 
 def make_parts(
-    folder, *, pages=256, slots=64, page_size=None, prefill=512, sequences=256, max_length=None, **speculation
+    folder,
+    *,
+    pages=256,
+    slots=64,
+    page_size=None,
+    prefill=512,
+    sequences=256,
+    max_length=None,
+    precision="float32",
+    **speculation,
 ):
-    parts = _parts(folder, page_size, max_length, tuple(({"method": "off"} | speculation).items()))
-    decoder = parts.decoder
-    layers = len(parts.head.layers) if parts.head else 0
-    memory = Memory(
-        decoder.architecture, decoder.kernels, layers, pages, slots if decoder.architecture.delta_net else 0
-    )
-    for tensor in (*memory.kv, *memory.head_kv, memory.head_inputs):
-        tensor.fill_(torch.nan)  # so that reading anything unwritten shows
-    return replace(parts, memory=memory, prefill_tokens=prefill, max_sequences=sequences)
+    parts = _parts(folder, page_size, max_length, precision, tuple(({"method": "off"} | speculation).items()))
+    decoder, head = parts.runner.decoder, parts.runner.head
+    runner = ModelRunner(decoder, head, pages, slots if cache_layout(decoder, head).slot_bytes else 0)
+    runner.cache.fill(torch.nan, paged=True)  # so that reading anything unwritten shows
+    return replace(parts, runner=runner, prefill_tokens=prefill, max_sequences=sequences)
 
 
 def make_engine(folder, **options):
@@ -70,7 +76,10 @@ def run(engine, *requests):
 @cache
 def reference_model(folder):
     checkpoint = Checkpoint.open(ModelConfig(name=folder), weights=True)
-    return transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32).eval()
+    capped = checkpoint.config.get("attn_logit_softcapping")  # which only eager attention applies
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder, dtype=torch.float32, attn_implementation="eager" if capped else None
+    ).eval()
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks import gpu
-from draftline.models.architecture import Architecture
+from draftline.models.rope import Rope
 
 TINY = ["--tiny", "--device", "cpu", "--repeats", "1"]
 # Importing a module that is set to None fails, and so does connecting anywhere.
@@ -28,8 +28,8 @@ def test_it_checks_and_times_both_models_without_ray_or_a_network():
 
 
 def test_it_fails_an_engine_that_is_wrong(monkeypatch, capsys):
-    table = Architecture.rotary_table
-    monkeypatch.setattr(Architecture, "rotary_table", lambda *arguments: table(*arguments).flip(1))
+    table = Rope.table
+    monkeypatch.setattr(Rope, "table", lambda *arguments: table(*arguments).flip(1))
     assert gpu.main(["qwen3.5-0.8b", *TINY]) == 1
     assert "FAILED" in capsys.readouterr().out
 

@@ -11,6 +11,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS, VOCAB = 256, 257, 300
 LOUD = [64, 65]
 ARCHITECTURES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_5"]
+"""Between them these have every part of the oldest families."""
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -51,13 +52,44 @@ _QWEN3_5 = {
         "mrope_interleaved": True,
     },
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 64}
+_LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+_GEMMA = {
+    "head_dim": 16,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 20,
+    "final_logit_softcapping": 5.0,
+}
+_GEMMA4 = {**_GEMMA, "hidden_size_per_layer_input": 0, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
 _CONFIGS = {
     "llama": ("LlamaConfig", {"tie_word_embeddings": True}),
     "llama3": ("LlamaConfig", {"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
     "qwen2": ("Qwen2Config", {}),
     "qwen3": ("Qwen3Config", {"head_dim": 64}),
     "qwen3_5": ("Qwen3_5TextConfig", _QWEN3_5),
+    "qwen3_yarn": ("Qwen3Config", {"head_dim": 16, "rope_parameters": _YARN}),
+    "qwen2_sliding": ("Qwen2Config", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3_moe": ("Qwen3MoeConfig", {"num_hidden_layers": 3, "mlp_only_layers": [1], **_EXPERTS}),
+    "qwen3_5_moe": ("Qwen3_5MoeTextConfig", {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 40}),
+    "granite": ("GraniteConfig", _GRANITE),
+    "granitemoe": ("GraniteMoeConfig", {**_GRANITE, "num_local_experts": 6, "num_experts_per_tok": 3}),
+    "mistral": ("MistralConfig", {"sliding_window": 37}),
+    "smollm3": ("SmolLM3Config", {"no_rope_layer_interval": 2, "pad_token_id": None}),
+    "gemma2": ("Gemma2Config", {**_GEMMA, "query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("Gemma3TextConfig", {**_GEMMA, "query_pre_attn_scalar": 20, "rope_scaling": _LINEAR_ROPE}),
+    "gemma4": ("Gemma4TextConfig", {**_GEMMA4, "global_head_dim": 512, "attention_k_eq_v": True}),
+    "gemma4_moe": ("Gemma4TextConfig", {**_GEMMA4, "global_head_dim": 32, **_GEMMA4_EXPERTS}),
 }
+FAMILIES = list(_CONFIGS)
 
 
 def make_tokenizer():
@@ -91,15 +123,15 @@ def make_checkpoint(
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, name)(**_COMMON | options | overrides))
     with torch.no_grad():
-        for key, parameter in model.named_parameters():
-            if "norm" in key or key.endswith(".bias"):  # these start constant, which would hide mistakes
+        for key, parameter in model.state_dict().items():
+            if "norm" in key or key.endswith((".bias", "scale", "scalar")):  # constant at first, which hides mistakes
                 parameter.add_(torch.randn_like(parameter) * 0.2)
         if loud:
             model.lm_head.weight.mul_(0.05)
             model.lm_head.weight[LOUD] = torch.randn(model.config.hidden_size) * torch.tensor([[0.8], [-0.8]])
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB" if architecture == "llama3" else "10GB")
     make_tokenizer().save_pretrained(folder)
-    if architecture == "qwen3_5":
+    if architecture.startswith("qwen3_5"):
         _add_mtp_head(folder, model.config, mtp_layers)
     return str(folder)
 

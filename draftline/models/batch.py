@@ -17,7 +17,8 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     start: int
     """The position of the first of `tokens`. Everything before it is in the cache."""
-    pages: "array[int]"
+    block_table: "array[int]"
+    """The sequence's pages of the KV cache, in order."""
     slot: int = 0
     """Where the sequence's recurrent state is, if the model has any."""
     drafts: int = 0
@@ -33,7 +34,7 @@ class BatchTensors(NamedTuple):
     offsets: Tensor  # [S + 1], where each sequence's tokens begin
     slots: Tensor  # [S]
     drafts: Tensor  # [S]
-    page_tables: Tensor  # [S, longest table], padded with 0
+    block_tables: Tensor  # [S, longest table], padded with 0
 
 
 class Batch:
@@ -50,9 +51,9 @@ class Batch:
         self.positions = np.arange(len(self.owners), dtype=np.int32) + shifts[self.owners]
         self.slots = np.array([span.slot for span in spans], np.int32)
         self.drafts = np.array([span.drafts for span in spans], np.int32)
-        self.page_tables = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
-        for table, span in zip(self.page_tables, spans, strict=True):
-            table[: len(span.pages)] = span.pages
+        self.block_tables = np.zeros((len(spans), max(len(span.block_table) for span in spans)), np.int32)
+        for table, span in zip(self.block_tables, spans, strict=True):
+            table[: len(span.block_table)] = span.block_table
 
     @cached_property
     def tensors(self) -> BatchTensors:
@@ -62,9 +63,20 @@ class Batch:
         return BatchTensors(*(part.view(values.shape) for part, values in zip(parts, arrays, strict=True)))
 
     @cached_property
+    def draft_rows(self) -> Tensor:
+        """Which of the T tokens are drafts, on the device."""
+        first_drafts = self.offsets[1:] - self.drafts
+        return upload(np.flatnonzero(np.arange(len(self.owners)) >= first_drafts[self.owners]), self.device)
+
+    def slot_mapping(self, page_size: int, back: int = 0) -> NDArray[np.int64]:
+        """[T]: where the position `back` before each token is cached, counting through all pages."""
+        pages, offsets = np.divmod(np.maximum(self.positions - back, 0), page_size)
+        return self.block_tables[self.owners, pages].astype(np.int64) * page_size + offsets
+
+    @cached_property
     def sharing_order(self) -> NDArray[np.int64]:
         """The tokens [T], ordered so that sequences with a common prefix of pages are neighbours."""
-        tables = [span.pages.tobytes() for span in self.spans]
+        tables = [span.block_table.tobytes() for span in self.spans]
         ranks = np.argsort(sorted(range(len(tables)), key=tables.__getitem__))
         return np.argsort(ranks[self.owners], kind="stable")
 

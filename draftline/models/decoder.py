@@ -1,22 +1,18 @@
-"""The language model: Llama, Qwen2, Qwen3 and dense Qwen3.5 are all this one decoder."""
-
-from typing import NamedTuple
+"""The language model. Every family is this one decoder, with its own layer specs."""
 
 import torch
 from torch import Tensor
 
-from draftline.models.architecture import Architecture
+from draftline.models.architecture import Architecture, DeltaNetSpec
 from draftline.models.batch import Batch
 from draftline.models.kernels import Kernels
-from draftline.models.layers import AttentionLayer, DeltaNetLayer, Loader
-from draftline.models.memory import Memory
+from draftline.models.kernels.matrices import Matrix
+from draftline.models.kv_cache import KVCache
+from draftline.models.layers import DecoderLayer
+from draftline.models.loader import WeightLoader
 from draftline.models.weights import Weights
 
-
-class Pass(NamedTuple):
-    hidden: Tensor  # [T, hidden], after the final norm
-    recurrent_inputs: list[Tensor]
-    """Each delta-net layer's input [T, ...], kept only when the batch holds drafts."""
+EMBEDDING = "model.embed_tokens.weight"
 
 
 class Decoder:
@@ -24,50 +20,52 @@ class Decoder:
         self.architecture = architecture
         self.kernels = kernels
         self.max_length = max_length
-        self.rotary = architecture.rotary_table(max_length, kernels.device)
-        load = Loader(weights, architecture, kernels)
-        table_shape = architecture.vocab_size, architecture.hidden_size
-        self._embedding = weights.get("model.embed_tokens.weight", *table_shape).to(kernels.device, copy=True)
+        self.loader = WeightLoader(weights, architecture, kernels, max_length)
+        self._tied = architecture.tied_embeddings and "lm_head.weight" not in weights
+        # The largest matrices come first, while their temporary copies have the most room.
+        self.lm_head = kernels.pack(self.output_embedding())
+        self._embedding = None if self._tied else self._table(EMBEDDING).to(kernels.device, copy=True)
         self._layers = [
-            DeltaNetLayer(load, f"model.layers.{index}", architecture.delta_net)
-            if recurrent and architecture.delta_net
-            else AttentionLayer(load, f"model.layers.{index}", self.rotary)
-            for index, recurrent in enumerate(architecture.recurrent)
+            DecoderLayer(self.loader, f"model.layers.{index}", spec) for index, spec in enumerate(architecture.layers)
         ]
         weights.refuse_unread("model.layers.")
-        self.norm = load.norm("model.norm")
-        self._weights = weights
-        self.lm_head = kernels.pack(self.output_embedding())
+        self.norm = self.loader.norm("model.norm")
 
     def output_embedding(self) -> Tensor:
-        """The LM head's matrix [vocabulary, hidden], as stored."""
-        if self.architecture.tied_embeddings and "lm_head.weight" not in self._weights:
-            return self._embedding
-        return self._weights.get("lm_head.weight", *self._embedding.shape)
+        """The LM head's matrix [vocabulary, hidden], read from the checkpoint."""
+        return self._table(EMBEDDING if self._tied else "lm_head.weight")
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return torch.index_select(self._embedding, 0, token_ids).to(self.kernels.dtype)
+        table, scale = self._embedding, self.architecture.embedding_scale
+        rows = self.lm_head.rows(token_ids) if table is None else torch.index_select(table, 0, token_ids)
+        rows = rows.to(self.kernels.dtype)
+        return rows if scale == 1 else rows * scale
 
-    def forward(self, batch: Batch, memory: Memory) -> Pass:
+    def forward(self, batch: Batch, cache: KVCache) -> tuple[Tensor, list[Tensor]]:
+        """The hidden states [T, hidden] after the final norm, and each delta-net layer's input [drafts, ...]."""
         x = self.embed(batch.tensors.token_ids)
-        kv, recurrent, has_drafts = iter(memory.kv), iter(memory.recurrent), batch.drafts.any()
-        recurrent_inputs = []
-        for layer in self._layers:
-            if isinstance(layer, AttentionLayer):
-                layer(x, next(kv), batch)
-            else:
-                projected = layer(x, *next(recurrent), batch)
-                recurrent_inputs += [projected] if has_drafts else []
-        return Pass(self.kernels.rms_norm(x, self.norm), recurrent_inputs)
+        has_drafts, draft_inputs = batch.drafts.any(), []
+        for layer, own in zip(self._layers, cache.layers, strict=True):
+            projected = layer(x, own, batch)
+            if has_drafts and isinstance(layer.spec.mixer, DeltaNetSpec):
+                draft_inputs.append(projected[batch.draft_rows])
+        return self.kernels.rms_norm(x, self.norm), draft_inputs
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self.lm_head).float()
+    def logits(self, hidden: Tensor, lm_head: Matrix | None = None) -> Tensor:
+        """In float32. `lm_head` stands in for the model's own."""
+        scale, cap = self.architecture.logit_scale, self.architecture.logit_cap
+        logits = (lm_head or self.lm_head)(hidden if scale == 1 else hidden * scale).float()
+        return logits if cap is None else self.kernels.soft_cap(logits, cap)
 
-    def accept_drafts(self, result: Pass, rows: Tensor, accepted: Batch, memory: Memory) -> None:
-        """Advance the recurrent state over accepted drafts, which were `rows` of the pass.
+    def accept_drafts(self, draft_inputs: list[Tensor], rows: Tensor, accepted: Batch, cache: KVCache) -> None:
+        """Advance the recurrent state over accepted drafts, which are `rows` of a pass's `draft_inputs`.
 
         A pass leaves the state before its drafts, so rejecting one needs no rollback and no spare slot.
         """
-        layers = (layer for layer in self._layers if isinstance(layer, DeltaNetLayer))
-        for layer, projected, tensors in zip(layers, result.recurrent_inputs, memory.recurrent, strict=True):
-            layer.recur(projected[rows], *tensors, accepted)
+        pairs = zip(self._layers, cache.layers, strict=True)
+        recurrent = [(layer, own) for layer, own in pairs if isinstance(layer.spec.mixer, DeltaNetSpec)]
+        for (layer, own), projected in zip(recurrent, draft_inputs, strict=True):
+            layer.remember(projected[rows], own, accepted)
+
+    def _table(self, name: str) -> Tensor:
+        return self.loader.weights.get(name, self.architecture.vocab_size, self.architecture.hidden_size)

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from draftline.errors import RefusedError
+from draftline.models.architecture import LayerSpec
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.decoder import Decoder
 from draftline.models.mtp import MtpHead
@@ -45,11 +46,11 @@ def read_head_config(folder: str | Path) -> HeadConfig:
         ) from None
 
 
-def load_head(checkpoint: Checkpoint, decoder: Decoder, weights: Weights) -> MtpHead | None:
+def load_head(checkpoint: Checkpoint, decoder: Decoder) -> MtpHead | None:
     """The head that the settings name, else the checkpoint's own, if it has one."""
     folder = checkpoint.model.mtp_head
     if folder is None:
-        layers = decoder.architecture.mtp_layers
+        layers, weights = decoder.architecture.mtp_layers, decoder.loader.weights
         return MtpHead(decoder, weights, layers) if layers and "mtp.fc.weight" in weights else None
     config = read_head_config(folder)
     if config.model_fingerprint != checkpoint.weights_fingerprint:
@@ -58,4 +59,6 @@ def load_head(checkpoint: Checkpoint, decoder: Decoder, weights: Weights) -> Mtp
             f"those of {checkpoint.model.name}; train one for this model with `draftline train-head`"
         )
     own = Weights.from_files([Path(folder).expanduser() / _WEIGHTS])
-    return MtpHead(decoder, own, config.mtp_num_hidden_layers, own.get("draft_token_ids", config.draft_vocab_size))
+    attention, mlp = decoder.architecture.trained_head_layer
+    layers = (LayerSpec(attention, (mlp,)),) * config.mtp_num_hidden_layers
+    return MtpHead(decoder, own, layers, own.get("draft_token_ids", config.draft_vocab_size))

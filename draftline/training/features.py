@@ -7,9 +7,8 @@ from typing import IO, NamedTuple
 import torch
 from torch import Tensor
 
-from draftline.models.batch import Batch, Span
 from draftline.models.decoder import Decoder
-from draftline.models.memory import Memory
+from draftline.models.runner import ModelRunner
 
 MAX_EXAMPLE_TOKENS = 1024
 """Of a longer example, the head trains on the end."""
@@ -54,13 +53,7 @@ class FeatureStore:
         return Features(tokens.to(device), hidden.to(device, torch.float32), outputs)
 
     def _hidden_states(self, tokens: list[int]) -> Tensor:
-        decoder, kernels = self._decoder, self._decoder.kernels
-        pages = array("i", range(-(-len(tokens) // kernels.page_size)))
-        memory = Memory(decoder.architecture, kernels, 0, len(pages), slots=0)
-        parts = []
-        for start in range(0, len(tokens), _CHUNK_TOKENS):
-            batch = Batch(
-                [Span(tokens[start : start + _CHUNK_TOKENS], start, pages, memory.blank_slot)], kernels.device
-            )
-            parts.append(decoder.forward(batch, memory).hidden.to("cpu", torch.float16))
-        return torch.cat(parts)
+        runner = ModelRunner.for_one_sequence(self._decoder, len(tokens))
+        starts = range(0, len(tokens), _CHUNK_TOKENS)
+        spans = [runner.own_span(tokens[start : start + _CHUNK_TOKENS], start) for start in starts]
+        return torch.cat([runner.forward([span]).hidden.to("cpu", torch.float16) for span in spans])

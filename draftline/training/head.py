@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftline.models.architecture import Architecture
+from draftline.models.architecture import Architecture, MlpSpec
 from draftline.models.kernels.portable import rotate
 
 
@@ -19,15 +19,18 @@ class _Norm(nn.Module):
 
 
 class _Attention(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape = shape = architecture.trained_head_layer[0]
+        hidden = architecture.hidden_size
         width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        self.q_proj = nn.Linear(shape.hidden_size, width * (1 + shape.gated_attention), shape.qkv_bias)
-        self.k_proj = nn.Linear(shape.hidden_size, kv_width, shape.qkv_bias)
-        self.v_proj = nn.Linear(shape.hidden_size, kv_width, shape.qkv_bias)
-        self.o_proj = nn.Linear(width, shape.hidden_size, shape.output_bias)
-        self.q_norm, self.k_norm = (_Norm(shape.head_dim, shape) if shape.head_norms else nn.Identity() for _ in "qk")
+        self.q_proj = nn.Linear(hidden, width * (1 + shape.gated), shape.qkv_bias)
+        self.k_proj = nn.Linear(hidden, kv_width, shape.qkv_bias)
+        self.v_proj = nn.Linear(hidden, kv_width, shape.qkv_bias)
+        self.o_proj = nn.Linear(width, hidden, shape.output_bias)
+        self.q_norm, self.k_norm = (
+            _Norm(shape.head_dim, architecture) if shape.head_norms else nn.Identity() for _ in "qk"
+        )
 
     def forward(self, x: Tensor, lengths: list[int], rotary: Tensor) -> Tensor:
         size = self.shape.head_dim
@@ -40,17 +43,15 @@ class _Attention(nn.Module):
         )
         parts = [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in examples]
         mixed = torch.cat(parts, dim=2)[0].transpose(0, 1)
-        return self.o_proj(
-            (mixed * projected[..., size:].sigmoid() if self.shape.gated_attention else mixed).flatten(1)
-        )
+        return self.o_proj((mixed * projected[..., size:].sigmoid() if self.shape.gated else mixed).flatten(1))
 
 
 class _Mlp(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, hidden: int, spec: MlpSpec) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, shape.mlp_bias)
-        self.up_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, shape.mlp_bias)
-        self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, shape.mlp_bias)
+        self.gate_proj = nn.Linear(hidden, spec.width, spec.bias)
+        self.up_proj = nn.Linear(hidden, spec.width, spec.bias)
+        self.down_proj = nn.Linear(spec.width, hidden, spec.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -62,7 +63,7 @@ class _Layer(nn.Module):
         self.input_layernorm = _Norm(shape.hidden_size, shape)
         self.self_attn = _Attention(shape)
         self.post_attention_layernorm = _Norm(shape.hidden_size, shape)
-        self.mlp = _Mlp(shape)
+        self.mlp = _Mlp(shape.hidden_size, shape.trained_head_layer[1])
 
     def forward(self, x: Tensor, lengths: list[int], rotary: Tensor, wanted: Tensor) -> Tensor:
         x = (x + self.self_attn(self.input_layernorm(x), lengths, rotary))[wanted]

@@ -14,7 +14,6 @@ from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.decoder import Decoder
 from draftline.models.head_files import HeadConfig, save_head
-from draftline.models.weights import Weights
 from draftline.training.features import Example, FeatureStore
 from draftline.training.trainer import Trainer
 
@@ -54,7 +53,7 @@ def train_head(
     progress: Progress,
 ) -> Report:
     started = time.monotonic()
-    checkpoint, decoder, weights = load_decoder(settings)
+    checkpoint, decoder = load_decoder(settings)
     with tempfile.TemporaryFile(dir=folder) as file:  # beside the head, since /tmp may be held in memory
         store = FeatureStore(decoder, file)
         training, held_out, prompts = _read(store, examples, limits, started, progress)
@@ -73,9 +72,7 @@ def train_head(
     )
     save_head(folder, config, trainer.tensors(), trainer.draft_token_ids)
     progress("Measuring", 0, f"{len(prompts)} held-out prompts")
-    counts = _try_out(
-        settings, checkpoint, decoder, weights, folder, [Request(e.id, e.prompt, decoding) for e in prompts]
-    )
+    counts = _try_out(settings, checkpoint, decoder, folder, [Request(e.id, e.prompt, decoding) for e in prompts])
     return replace(
         report,
         acceptance=counts["accepted_tokens"] / max(counts["drafted_tokens"], 1),
@@ -113,16 +110,13 @@ def _try_out(
     settings: EngineSettings,
     checkpoint: Checkpoint,
     decoder: Decoder,
-    weights: Weights,
     folder: Path,
     requests: list[Request],
 ) -> dict[str, float]:
     """The engine's counts after running `requests` with the head as it was saved."""
     speculation = SpeculationConfig(method="mtp", max_draft_tokens=REPORT_DRAFTS, adaptive=False)
     with_head = replace(checkpoint, model=checkpoint.model.model_copy(update={"mtp_head": str(folder)}))
-    engine = NativeEngine(
-        prepare_parts(settings.model_copy(update={"speculation": speculation}), with_head, decoder, weights)
-    )
+    engine = NativeEngine(prepare_parts(settings.model_copy(update={"speculation": speculation}), with_head, decoder))
     for request in requests:
         engine.add(request)
     while engine.busy:

@@ -27,6 +27,8 @@ class Trainer:
         seen = (token for token, _ in store.output_counts.most_common(_SEEN_TOKENS))
         self.draft_token_ids = torch.tensor(sorted({*range(min(_COMMON_TOKENS, architecture.vocab_size)), *seen}))
         self._lm_head = decoder.output_embedding()[self.draft_token_ids].to(device, torch.float32)
+        self._lm_head *= architecture.logit_scale
+        self._rotary = decoder.loader.rotary(architecture.trained_head_layer[0].rope)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             self.head = TrainableHead(architecture).to(device)
@@ -93,4 +95,4 @@ class Trainer:
         embedded = self._decoder.embed(torch.cat([features.tokens[1:] for features in batch])).float()
         previous = torch.cat([features.hidden[:-1] for features in batch])
         target = torch.cat([features.hidden[1:] for features in batch])[wanted]
-        return self.head(embedded, previous, lengths, self._decoder.rotary, wanted), target
+        return self.head(embedded, previous, lengths, self._rotary, wanted), target

@@ -73,13 +73,17 @@ class PretendGpu(TorchFunctionMode):
             self.waits.append(name)
 
 
+def portable_kernels(device, settings, architecture):
+    return Kernels(device, getattr(torch, settings.model.dtype), int8=settings.model.quantization == "int8")
+
+
 @contextmanager
 def on_pretend_gpu(folder, speculation, dtype="float32"):
     with (
         mock.patch.multiple(
             torch.cuda, device_count=lambda: 1, set_device=mock.DEFAULT, mem_get_info=lambda _: (64 << 20, 80 << 20)
         ),
-        mock.patch("draftline.engine.native.loading.select_kernels", lambda device, dtype, *_: Kernels(device, dtype)),
+        mock.patch("draftline.engine.native.loading.select_kernels", portable_kernels),
         PretendGpu() as gpu,
         LLM(folder, dtype=dtype, engine={"backend": "native", "device": "cuda"}, speculation=speculation) as llm,
     ):

@@ -21,10 +21,10 @@ def tokens(count, seed=0):
 
 
 def assert_holders_add_up(cache):
-    holdings = cache.holdings.values()
+    allocations = cache.allocations.values()
     for pool, held in (
-        (cache.pages, [page for holding in holdings for page in holding.pages]),
-        (cache.slots, [holding.slot for holding in holdings if holding.slot >= 0]),
+        (cache.pages, [page for allocation in allocations for page in allocation.block_table]),
+        (cache.slots, [allocation.slot for allocation in allocations if allocation.slot >= 0]),
     ):
         assert [pool.holders(block) for block in range(pool.size)] == [held.count(block) for block in range(pool.size)]
         assert pool.free == pool.size - len(set(held))
@@ -63,11 +63,11 @@ def test_random_traffic_in_a_tiny_pool_matches_a_cacheless_reference(tiny, archi
         for update in engine.step():
             live.remove(update.request)
             results[update.request] = update.result
-        assert_holders_add_up(engine._cache)
+        assert_holders_add_up(engine._blocks)
         if not (arrivals or engine.busy):
             break
     assert not live
-    assert not engine._cache.holdings
+    assert not engine._blocks.allocations
     assert len(results) >= 8
     for each, result in results.items():
         [alone] = run(make_engine(folder), each)

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from draftline.models.kernels.cpu import CpuKernels, simd
+from draftline.models.kernels.cpu import simd
+from draftline.models.kernels.cpu.kernels import CpuKernels
 from draftline.models.kernels.operands import Norm
 
 
@@ -18,9 +19,8 @@ def test_products_match_float64_and_do_not_depend_on_the_batch(stored, outputs, 
     x, gate_up, residual = torch.randn(131, inputs), torch.randn(131, 2 * inputs), torch.randn(131, outputs)
 
     def results(rows):
-        added = residual[rows].clone()
-        kernels.add_linear(added, gate_up[rows], linear, swiglu=True)
-        return torch.stack([kernels.linear(x[rows], linear), kernels.linear(x[rows], linear, norm), added])
+        added = linear(gate_up[rows], activation="silu", residual=residual[rows].clone())
+        return torch.stack([linear(x[rows]), linear(x[rows], norm=norm), added])
 
     gate, up = gate_up.chunk(2, dim=1)
     staged = torch.stack([x, F.rms_norm(x, [inputs], norm.weight, norm.eps), F.silu(gate) * up])

@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import draftline
-from draftline.models.architecture import Architecture
 from draftline.models.decoder import Decoder
+from draftline.models.families import parse_architecture
 from draftline.models.kernels import Kernels
 from draftline.models.mtp import MtpHead
 from draftline.models.weights import Weights
 from tests.engines import assert_scores_match, make_engine, request, run
-from tests.tiny import ARCHITECTURES, VOCAB
+from tests.tiny import FAMILIES, VOCAB
 
 
 def random_tokens(count, seed=0):
@@ -22,7 +22,7 @@ def random_tokens(count, seed=0):
 
 
 @pytest.mark.parametrize("page_size", [None, 5], ids=["tuned", "portable"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_greedy_tokens_and_whole_distributions_equal_transformers(tiny, architecture, page_size):
     folder = tiny(architecture)
     settings = {"temperature": 0, "max_tokens": 20, "ignore_eos": True, "prompt_logprobs": True, "top_logprobs": VOCAB}
@@ -57,8 +57,10 @@ def test_bfloat16_stays_near_float32(tiny, architecture):
     ("change", "named"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"model_type": "gpt_oss"}, "gpt_oss"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
+        ({"model_type": "gemma4_text"}, "hidden_size_per_layer_input"),
+        ({"num_attention_heads": "many"}, "num_attention_heads"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -142,8 +144,8 @@ def test_the_layout_of_qwen3_5_0_8b_loads():
 
     names = {name: name if name.endswith(("A_log", "dt_bias")) else f"{name}.weight" for name in shapes}
     weights = Weights({names[name]: reader(name, shape) for name, shape in shapes.items()})
-    architecture = Architecture.parse(config)
+    architecture = parse_architecture(config)
     decoder = Decoder(architecture, weights, Kernels(torch.device("meta"), torch.bfloat16), 64)
     MtpHead(decoder, weights, architecture.mtp_layers)
     assert read == set(shapes)
-    assert decoder.rotary.shape == (64, 2, 32)
+    assert decoder.loader.rotary(architecture.layers[3].mixer.rope).shape == (64, 2, 32)

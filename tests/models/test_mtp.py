@@ -47,27 +47,30 @@ def reference_draft_logits(folder, layers, known, drafts):
 
 
 @pytest.mark.parametrize("page_size", [None, 4], ids=["tuned", "portable"])
-@pytest.mark.parametrize(("layers", "loud"), [(1, False), (1, True), (2, True)])
-def test_draft_logits_equal_transformers(tiny, monkeypatch, layers, loud, page_size):
+@pytest.mark.parametrize(
+    ("family", "layers", "loud"),
+    [("qwen3_5", 1, False), ("qwen3_5", 1, True), ("qwen3_5", 2, True), ("qwen3_5_moe", 1, True)],
+)
+def test_draft_logits_equal_transformers(tiny, monkeypatch, family, layers, loud, page_size):
     """Through chunked prefill, prefix hits, forks, accepted and rejected drafts, and preemption."""
-    folder = tiny("qwen3_5", mtp_layers=layers, loud=loud)
+    folder = tiny(family, mtp_layers=layers, loud=loud)
     pages = 26 if page_size else 6
     parts = make_parts(
         folder, method="mtp", adaptive=False, max_draft_tokens=3, page_size=page_size, pages=pages, prefill=27
     )
     engine, seen, chains = NativeEngine(parts), [], {}
-    draft = parts.head.draft
+    draft = parts.runner.head.draft
 
     def recording(batch, inputs, depth, memory):
         logits, following = draft(batch, inputs, depth, memory)
-        sequences = {id(holding.pages): sequence for sequence, holding in engine._cache.holdings.items()}
+        sequences = {id(held.block_table): sequence for sequence, held in engine._blocks.allocations.items()}
         for span, row in zip(batch.spans, logits, strict=True):
-            sequence = sequences[id(span.pages)]
+            sequence = sequences[id(span.block_table)]
             chains[sequence] = chains[sequence] + span.tokens if depth else []
             seen.append((sequence.tokens.tolist(), chains[sequence], row.clone()))
         return logits, following
 
-    monkeypatch.setattr(parts.head, "draft", recording)
+    monkeypatch.setattr(parts.runner.head, "draft", recording)
     rng = random.Random(0)
     prefix = rng.choices(range(256), k=56)
     run(engine, *(request(prefix + rng.choices(range(256), k=i), str(i), n=2, max_tokens=12) for i in range(1, 5)))

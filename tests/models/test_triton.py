@@ -13,11 +13,13 @@ import pytest
 import torch
 
 from draftline import LLM
-from draftline.models.architecture import Architecture, DeltaNetShape
+from draftline.models.architecture import AttentionSpec, DeltaNetSpec
 from draftline.models.batch import Batch, Span
+from draftline.models.families import parse_architecture
 from draftline.models.kernels import Kernels
 from draftline.models.kernels.cuda import KernelFallbackWarning, checked_kernels
-from draftline.models.kernels.operands import Attention, DeltaNet, Norm
+from draftline.models.kernels.operands import AttentionOperands, DeltaNetOperands, Norm
+from draftline.models.rope import NO_ROPE
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 
@@ -90,9 +92,11 @@ def attend(step, dtype, heads, kv_heads, head_dim, first_position=0, first_page=
     kv[0] = kv[first_page:] = torch.nan
     for span in batch.spans:
         for position in range(span.start):
-            kv[span.pages[position // 32], :, :, position % 32] = torch.randn(2, kv_heads, head_dim)
+            kv[span.block_table[position // 32], :, :, position % 32] = torch.randn(2, kv_heads, head_dim)
     rotary = torch.rand(256, 2, head_dim // 4)
-    spec = Attention(heads, kv_heads, head_dim, rotary, first_position=first_position)
+    spec = AttentionOperands(
+        AttentionSpec(heads, kv_heads, head_dim, NO_ROPE, head_dim**-0.5), rotary, first_position=first_position
+    )
     projected = torch.randn(len(batch.owners), (heads + 2 * kv_heads) * head_dim).to(dtype)
     return [kernels.attention(projected, spec, kv, batch) for kernels in (triton_kernels(dtype), Kernels(CPU, dtype))]
 
@@ -133,7 +137,7 @@ def recur(step, shape):
     torch.manual_seed(0)
     heads, batch = shape.value_heads, make_batch(step, range(16))
     conv, norm = torch.randn(shape.conv_kernel, shape.channels), Norm(torch.randn(shape.value_dim), 1e-6)
-    spec = DeltaNet(shape, conv, torch.rand(heads) / 4, torch.randn(heads), norm)
+    spec = DeltaNetOperands(shape, conv, torch.rand(heads) / 4, torch.randn(heads), norm)
     projected = torch.randn(len(batch.owners), shape.channels + heads * (shape.value_dim + 2))
     history = torch.randn(7, shape.conv_kernel - 1, shape.channels)
     states = torch.randn(7, heads, shape.key_dim, shape.value_dim).repeat(2, 1, 1, 1, 1)
@@ -146,9 +150,9 @@ def recur(step, shape):
 @pytest.mark.parametrize(
     ("step", "shape"),
     [
-        (DECODE, DeltaNetShape(2, 2, 128, 128, 4)),
-        (VERIFY, DeltaNetShape(2, 6, 24, 40, 4)),
-        (MIXED, DeltaNetShape(1, 2, 16, 8, 4)),
+        (DECODE, DeltaNetSpec(2, 2, 128, 128, 4)),
+        (VERIFY, DeltaNetSpec(2, 6, 24, 40, 4)),
+        (MIXED, DeltaNetSpec(1, 2, 16, 8, 4)),
     ],
     ids=["decode", "verify", "mixed"],
 )
@@ -193,7 +197,7 @@ def start_up(dtype, fault=None):
     }
     with mock.patch.multiple(kernels, **faults[fault]), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        chosen = checked_kernels(CPU, dtype, Architecture.parse(HYBRID))
+        chosen = checked_kernels(CPU, dtype, parse_architecture(HYBRID))
     return type(chosen).__name__, [str(one.message) for one in caught if one.category is KernelFallbackWarning]
 
 

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from draftline.models.architecture import Architecture
+from draftline.configs import EngineSettings
 from draftline.models.batch import Batch, Span
+from draftline.models.families import parse_architecture
 from draftline.models.kernels import Kernels, select_kernels
 from draftline.models.kernels.cuda import KernelFallbackWarning, checked_kernels
 
@@ -16,7 +17,7 @@ triton = pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
 SIZES = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 8}
-SHAPES = Architecture.parse({"model_type": "qwen3", "num_key_value_heads": 2, **SIZES})
+SHAPES = parse_architecture({"model_type": "qwen3", "num_key_value_heads": 2, **SIZES})
 SHARED_MEMORY = 99 << 10  # the least that a program gets on any GPU from sm_80 on
 
 
@@ -117,7 +118,16 @@ def test_kernels_that_do_not_compile_give_way(compile_for, monkeypatch):
 def test_an_old_gpu_gets_the_portable_kernels(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with pytest.warns(KernelFallbackWarning, match="compute capability 8.0"):
-        assert type(select_kernels(torch.device("cuda", 0), torch.float16, SHAPES)) is Kernels
+        assert (
+            type(
+                select_kernels(
+                    torch.device("cuda", 0),
+                    EngineSettings.parse({"model": {"name": "any", "dtype": "float16"}}),
+                    SHAPES,
+                )
+            )
+            is Kernels
+        )
 
 
 def test_without_triton_a_gpu_gets_the_portable_kernels(monkeypatch):
@@ -125,5 +135,7 @@ def test_without_triton_a_gpu_gets_the_portable_kernels(monkeypatch):
     for module in ("kernels", "attention", "delta_net"):
         monkeypatch.delitem(sys.modules, f"draftline.models.kernels.cuda.{module}", raising=False)
     with pytest.warns(KernelFallbackWarning, match="ModuleNotFoundError.*triton"):
-        kernels = select_kernels(torch.device("cuda", 0), torch.bfloat16, SHAPES)
+        kernels = select_kernels(
+            torch.device("cuda", 0), EngineSettings.parse({"model": {"name": "any", "dtype": "bfloat16"}}), SHAPES
+        )
     assert (type(kernels), kernels.device.type, kernels.dtype) == (Kernels, "cuda", torch.bfloat16)

@@ -9,9 +9,10 @@ import torch
 
 import draftline
 from draftline.configs import DecodingConfig, EngineSettings
+from draftline.models.architecture import LayerSpec
 from draftline.models.batch import Batch, Span
-from draftline.models.memory import Memory
 from draftline.models.mtp import MtpHead
+from draftline.models.runner import ModelRunner
 from draftline.models.weights import Weights
 from draftline.training.features import Example, FeatureStore
 from draftline.training.head import TrainableHead
@@ -42,10 +43,11 @@ def trained(model, tmp_path_factory):
     return folder, train_head(settings, DecodingConfig.parse(GREEDY), examples, folder, limits, lambda *_: None)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "granitemoe", "gemma4", "qwen3_5_moe"])
 @torch.no_grad()
 def test_the_head_that_is_trained_is_the_head_that_runs(tiny, architecture):
-    decoder = make_parts(tiny(architecture)).decoder
+    decoder = make_parts(tiny(architecture)).runner.decoder
+    attention, mlp = decoder.architecture.trained_head_layer
     torch.manual_seed(0)
     trainable = TrainableHead(decoder.architecture)
     for parameter in trainable.parameters():
@@ -55,13 +57,14 @@ def test_the_head_that_is_trained_is_the_head_that_runs(tiny, architecture):
         store = FeatureStore(decoder, file)
         store.add(Example("0", tokens[:30], tokens[30:]))
         hidden = store[0].hidden  # of the first 40 tokens
-    output = trainable(decoder.embed(torch.tensor(tokens[1:])), hidden, [40], decoder.rotary, torch.tensor([39]))
+    rotary = decoder.loader.rotary(attention.rope)
+    output = trainable(decoder.embed(torch.tensor(tokens[1:])), hidden, [40], rotary, torch.tensor([39]))
 
-    head = MtpHead(decoder, Weights({f"mtp.{k}": v.clone for k, v in trainable.state_dict().items()}), layers=1)
-    memory, pages = Memory(decoder.architecture, decoder.kernels, 1, 2, 1), array("i", [1, 0])
-    head.absorb(Batch([Span(tokens[:40], 0, pages)], CPU), hidden, memory)
-    newest = Batch([Span(tokens[40:], 40, pages)], CPU)
-    logits, _ = head.draft(newest, head.first_inputs(newest, memory), 0, memory)
+    weights = Weights({f"mtp.{k}": v.clone for k, v in trainable.state_dict().items()})
+    head = MtpHead(decoder, weights, [LayerSpec(attention, (mlp,))])
+    runner, pages = ModelRunner(decoder, head, 2, 1), array("i", [1, 0])
+    head.absorb(Batch([Span(tokens[:40], 0, pages)], CPU), hidden, runner.cache)
+    logits, _ = runner.draft([Span(tokens[40:], 40, pages)], None, 0)
     torch.testing.assert_close(logits, decoder.logits(output), atol=1e-3, rtol=0)
 
 

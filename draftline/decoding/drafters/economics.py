@@ -20,27 +20,40 @@ class Rate:
 
 
 class StepCost:
-    """Seconds a step takes, by its number of tokens: flat while reading weights dominates, then linear."""
+    """Seconds a step takes, by its number of tokens: flat while reading weights dominates, then linear.
+
+    With experts it first rises steeply, as each further token brings in more weights to read.
+    """
 
     _SIZES = (1, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512)
+    _LINEAR_DOUBLING = 1.7
+    _RISE = 0.1  # the share of the gap, in ratio, that one slow step closes
 
     def __init__(self, time_step: Callable[[int], float], max_tokens: int) -> None:
-        """Times steps of growing size, until well into the linear part."""
-        seconds: list[float] = []
+        """Times steps of growing size, until twice the tokens take nearly twice the time."""
+        seconds: dict[int, float] = {}
         for size in self._SIZES:
-            if size > max_tokens or (size > 16 and seconds[-1] > 3 * min(seconds)):
+            if size > max_tokens or (size > 16 and seconds[size // 2] > self._LINEAR_DOUBLING * seconds[size // 4]):
                 break
-            seconds.append(min(time_step(size) for _ in range(3 if size == 1 else 2)))
-        self._sizes = np.array(self._SIZES[: len(seconds)], np.float64)
-        self._seconds = np.array(seconds)
-        for size, taken in zip(self._SIZES, seconds, strict=False):
-            self.observe(size, taken)
+            seconds[size] = min(time_step(size) for _ in range(3 if size == 1 else 2))
+        self._sizes = np.array(list(seconds), np.float64)
+        self._seconds = np.array(list(seconds.values()))
+        for size, taken in seconds.items():
+            self._bound(size, taken)
 
     def observe(self, tokens: int, seconds: float) -> None:
-        """Noise only ever adds time, so each real step bounds the curve from above.
+        """Follow a real step. Noise only ever adds time, so the curve falls at once but rises slowly."""
+        ratio = seconds / float(self(tokens))
+        if ratio > 1:
+            knots = np.arange(len(self._sizes))
+            nearness = np.maximum(1 - np.abs(knots - np.interp(tokens, self._sizes, knots)), 0)
+            self._seconds = np.maximum.accumulate(self._seconds * min(ratio, 2) ** (self._RISE * nearness))
+            per_token = np.maximum.accumulate((self._seconds / self._sizes)[::-1])[::-1]
+            self._seconds = per_token * self._sizes
+        self._bound(tokens, seconds)
 
-        A smaller step cannot take longer, and a larger one cannot take longer per token.
-        """
+    def _bound(self, tokens: int, seconds: float) -> None:
+        """A smaller step cannot take longer, and a larger one cannot take longer per token."""
         np.minimum(self._seconds, seconds * np.maximum(self._sizes / tokens, 1), out=self._seconds)
 
     def __call__(self, tokens: float | list[int] | NDArray[np.int64]) -> NDArray[np.float64]:

@@ -8,17 +8,17 @@ import torch
 from draftline.decoding.drafters.economics import Rate, StepCost
 from draftline.decoding.drafters.proposal import Proposal
 from draftline.decoding.picking.picker import sampler_for
-from draftline.models.batch import Batch, Span, upload
-from draftline.models.memory import Memory
-from draftline.models.mtp import MtpHead
+from draftline.models.batch import Span, upload
+from draftline.models.runner import ModelRunner
 
 _BINS = 10
 
 
 class MtpDrafter:
-    def __init__(self, head: MtpHead, memory: Memory, cost: StepCost, device: torch.device) -> None:
-        self._head, self._memory, self._cost, self._device = head, memory, cost, device
-        self._sampler = sampler_for(device)
+    def __init__(self, runner: ModelRunner, cost: StepCost) -> None:
+        assert runner.head
+        self._runner, self._cost, self._token_ids = runner, cost, runner.head.draft_token_ids
+        self._sampler = sampler_for(runner.device)
         # Acceptance by the head's own confidence, and on average. Sampled rows accept less, so they are kept apart.
         self._rates = {greedy: [Rate((bin + 0.5) / _BINS) for bin in range(_BINS)] for greedy in (False, True)}
         self.typical = {greedy: Rate(0.6, memory=64) for greedy in (False, True)}
@@ -31,15 +31,12 @@ class MtpDrafter:
         inputs, depth = None, 0
         while proposals:
             started = time.perf_counter()
-            batch = Batch([rows[proposal] for proposal in proposals], self._device)
-            if inputs is None:
-                inputs = self._head.first_inputs(batch, self._memory)
-            logits, inputs = self._head.draft(batch, inputs, depth, self._memory)
+            logits, inputs = self._runner.draft([rows[proposal] for proposal in proposals], inputs, depth)
             best, choices = logits.max(1)
             confidences = (best - self._sampler.log_normaliser(logits)).exp().nan_to_num()
             drafted = torch.stack([choices.double(), confidences.double()], dim=1).tolist()
             for proposal, (choice, confidence) in zip(proposals, drafted, strict=True):
-                token = self._head.draft_token_ids[int(choice)]
+                token = self._token_ids[int(choice)]
                 rate = self._rates[proposal.greedy][min(int(confidence * _BINS), _BINS - 1)]
                 proposal.append(token, rate)
                 self.typical[proposal.greedy].observe(rate.value)
@@ -47,4 +44,4 @@ class MtpDrafter:
             self.relative_cost.observe(min(1, (time.perf_counter() - started) / float(self._cost(len(proposals)))))
             kept = [row for row, proposal in enumerate(proposals) if goes_on(proposal)]
             proposals = [proposals[row] for row in kept]
-            inputs, depth = inputs[:, upload(kept, self._device)], depth + 1
+            inputs, depth = inputs[:, upload(kept, self._runner.device)], depth + 1

@@ -1,7 +1,7 @@
 """Chooses each row's drafter and draft length, down to zero.
 
-Time has a price in tokens: what plain steps, sped up by the gain seen lately, would yield in it. Drafts are admitted
-in order of their chance of surviving, as far as their expected tokens exceed the price of the time they add.
+It maximises expected accepted tokens - price * added seconds, where price is the engine's recent tokens a second.
+Drafts are admitted in order of their chance of being accepted, for as long as that sum grows.
 """
 
 from bisect import bisect_right
@@ -27,7 +27,7 @@ _ADAPTIVE_DRAFTS, _FIXED_DRAFTS = 15, 4
 _HEAD_TRIAL_STEPS = 32  # a head that does not pay is still tried on one row this often, in case the text changes
 
 
-class Row(NamedTuple):
+class DecodeRow(NamedTuple):
     """A sequence that is about to run its newest token, in `span`."""
 
     strategy: Strategy
@@ -55,7 +55,7 @@ class Speculator:
         self._histories.pop(sequence, None)
 
     def propose(
-        self, rows: list[Row], step_tokens: int, grow: Callable[[Sequence, int], bool]
+        self, rows: list[DecodeRow], step_tokens: int, grow: Callable[[Sequence, int], bool]
     ) -> dict[Sequence, list[int]]:
         """Drafts for a step that already holds `step_tokens`. `grow(sequence, length)` tries to reserve cache."""
         opened = {proposal: row for row in rows if (proposal := self._open(row))}
@@ -81,7 +81,7 @@ class Speculator:
                 drafts[sequence] = tokens
         return drafts
 
-    def _open(self, row: Row) -> Proposal | None:
+    def _open(self, row: DecodeRow) -> Proposal | None:
         strategy, sequence, _ = row
         forced = strategy.decoding.prompt_lookup_num_tokens
         # A caller's processor may keep state, so it sees rejected drafts only if speculation was asked for by name.
@@ -106,7 +106,7 @@ class Speculator:
                 break
 
     def _draft_with_head(
-        self, opened: dict[Proposal, Row], token_price: float, grow: Callable[[Sequence, int], bool]
+        self, opened: dict[Proposal, DecodeRow], token_price: float, grow: Callable[[Sequence, int], bool]
     ) -> float:
         """Give the head the rows where it should beat lookup. Returns the time spent, in plain steps."""
         assert self._mtp

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from draftline.decoding.noise import BLOCK
 from draftline.decoding.picking.sampler import Draws
-from draftline.models.kernels.cpu.linear import Floats
-from draftline.models.kernels.cpu.simd import exp, kernel, maximum
+from draftline.models.kernels.cpu.simd import Floats, exp, kernel, maximum
 
 Doubles = NDArray[np.float64]
 

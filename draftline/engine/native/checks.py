@@ -5,16 +5,18 @@ from collections.abc import Iterable
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.engine.checks import check_decoding
 from draftline.errors import RefusedError
-from draftline.models.architecture import Architecture
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.families import parse_architecture
 from draftline.models.head_files import read_head_config
+from draftline.models.weights import check_weights
 
 
 def check_native(settings: EngineSettings, decodings: Iterable[DecodingConfig]) -> None:
     if settings.gpus > 1:
         raise RefusedError("the native engine uses one GPU per actor; set gpus_per_actor: 1 or engine.backend: vllm")
     checkpoint = Checkpoint.open(settings.model)
-    architecture = Architecture.parse(checkpoint.text_config)
+    architecture = parse_architecture(checkpoint.text_config)
+    check_weights(checkpoint)
     if settings.model.mtp_head is not None:
         read_head_config(settings.model.mtp_head)
     elif settings.speculation.method == "mtp" and not architecture.mtp_layers:

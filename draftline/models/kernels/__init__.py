@@ -2,18 +2,20 @@
 
 import torch
 
+from draftline.configs import EngineSettings
 from draftline.models.architecture import Architecture
 from draftline.models.kernels.portable import Kernels
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype, architecture: Architecture) -> Kernels:
-    """On CUDA the kernels are first checked, on the shapes of `architecture`."""
+def select_kernels(device: torch.device, settings: EngineSettings, architecture: Architecture) -> Kernels:
+    """`settings.model.dtype` must be resolved. Tuned kernels are first compared with the portable ones."""
+    dtype, int8 = getattr(torch, settings.model.dtype), settings.model.quantization == "int8"
     if device.type == "cuda":
         from draftline.models.kernels.cuda import checked_kernels
 
-        return checked_kernels(device, dtype, architecture)
-    if device.type == "cpu" and dtype == torch.float32:
-        from draftline.models.kernels.cpu import CpuKernels
+        return checked_kernels(device, dtype, architecture, int8)
+    if dtype != torch.float16:
+        from draftline.models.kernels.cpu.kernels import CpuKernels
 
-        return CpuKernels()
-    return Kernels(device, dtype)
+        return CpuKernels(dtype, int8)
+    return Kernels(device, dtype, int8=int8)

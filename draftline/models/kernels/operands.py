@@ -1,48 +1,59 @@
-"""The weights and constants that kernels take."""
+"""The weights and constants that kernels take, apart from matrices."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
-from draftline.models.architecture import DeltaNetShape
+from draftline.models.architecture import AttentionSpec, DeltaNetSpec
 
 
-@dataclass(frozen=True)
-class Linear:
-    """Made by `Kernels.pack`, and laid out as those kernels like."""
-
-    weight: Tensor
-    bias: Tensor | None
-    outputs: int
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Norm:
     weight: Tensor  # [width], float32
     eps: float
 
+    def __call__(self, x: Tensor) -> Tensor:
+        """The RMS norm in plain PyTorch."""
+        return F.rms_norm(x.float(), self.weight.shape, self.weight, self.eps).to(x.dtype)
 
-@dataclass(frozen=True)
-class Attention:
-    """Describes a fused projection [queries | keys | values | output gate, if `gated`]."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
+@dataclass(frozen=True, eq=False)
+class AttentionOperands:
+    """For a fused projection [queries | keys | values | output gate, if `spec.gated`]."""
+
+    spec: AttentionSpec
     rotary: Tensor  # [max_length, 2, rotated dimensions / 2], float32: cosines, then sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    gated: bool = False
+    value_norm: Norm | None = None
     first_position: int = 0
     """Earlier positions are hidden from later ones: an MTP layer has no real entry there."""
 
 
-@dataclass(frozen=True)
-class DeltaNet:
-    """Describes a fused projection [queries | keys | values | output gate | write strength | decay]."""
+@dataclass(frozen=True, eq=False)
+class DeltaNetOperands:
+    """For a fused projection [queries | keys | values | output gate | beta | decay]."""
 
-    shape: DeltaNetShape
+    spec: DeltaNetSpec
     conv: Tensor  # [kernel, channels], float32, over queries, keys and values
     decay_rate: Tensor  # [value_heads], float32: exp(A_log)
     decay_bias: Tensor  # [value_heads], float32
     norm: Norm  # [value_dim]
+
+
+@dataclass(frozen=True, eq=False)
+class RouterOperands:
+    top_k: int
+    renormalise: bool
+    expert_scales: Tensor  # [experts], float32
+
+
+class Routing(NamedTuple):
+    """A batch's T * top_k (token, expert) pairs, as rows sorted by expert."""
+
+    tokens: Tensor  # [T * top_k], each row's token
+    offsets: Tensor  # [experts + 1], where each expert's rows begin
+    places: Tensor  # [T, top_k], each token's rows, best expert first
+    weights: Tensor  # [T, top_k], float32

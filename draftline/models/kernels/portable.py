@@ -3,47 +3,75 @@
 T counts a batch's tokens.
 """
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftline.models.architecture import AttentionSpec
 from draftline.models.batch import Batch, upload
-from draftline.models.kernels.operands import Attention, DeltaNet, Linear, Norm
+from draftline.models.kernels.matrices import DenseMatrix, ExpertMatrices, Int8Matrix, Matrix, SeparateExperts
+from draftline.models.kernels.operands import AttentionOperands, DeltaNetOperands, Norm, RouterOperands, Routing
 
 _DELTA_CHUNK = 64
 _COPY_BYTES = 256 << 20
 
 
 class Kernels:
-    def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 32) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 32, int8: bool = False) -> None:
         self.device = device
         self.dtype = dtype
+        """Of the activations between kernels."""
+        self.cache_dtype = dtype
         self.page_size = page_size
+        self.int8 = int8
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Prepare a [outputs, inputs] matrix, given in the checkpoint's dtype."""
-        return Linear(
-            weight.to(self.device, self.dtype), None if bias is None else bias.to(self.device, self.dtype), len(weight)
-        )
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
+        """Prepare a matrix [outputs, inputs], given in the checkpoint's dtype. An `exact` one is never quantised."""
+        kind = Int8Matrix if self.int8 and not exact else DenseMatrix
+        return kind(weight, bias, self.device, self.dtype)
+
+    def pack_experts(self, weights: Iterable[Tensor], count: int, *, exact: bool = False) -> ExpertMatrices:
+        """Prepare `count` matrices of one shape, taking them one at a time."""
+        return SeparateExperts([self.pack(weight, exact=exact) for weight in weights])
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return F.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
+        return norm(x)
 
-    def linear(self, x: Tensor, linear: Linear, norm: Norm | None = None) -> Tensor:
-        return F.linear(x if norm is None else self.rms_norm(x, norm), linear.weight, linear.bias)
+    def add(
+        self, residual: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1.0, gate: Tensor | None = None
+    ) -> None:
+        """residual += norm(x) * scale * sigmoid(gate), where `gate` is [T, 1]."""
+        x = x if norm is None else norm(x)
+        residual.add_(x if gate is None else x * gate.sigmoid(), alpha=scale)
 
-    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear, swiglu: bool = False) -> None:
-        """Add a projection of `x` to `residual`. With `swiglu`, `x` is [gate | up] and is activated first."""
-        if swiglu:
-            gate, up = x.chunk(2, dim=-1)
-            x = F.silu(gate) * up
-        residual += self.linear(x, linear)
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap). It may overwrite `x`."""
+        return x.div_(cap).tanh_().mul_(cap)
 
-    def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    def route(self, logits: Tensor, router: RouterOperands) -> Routing:
+        """Choose each token's experts from `logits` [T, experts]. Of equal ones, the first wins."""
+        ranked, experts = logits.float().softmax(1).sort(dim=1, descending=True, stable=True)
+        weights, experts = ranked[:, : router.top_k], experts[:, : router.top_k]
+        if router.renormalise:
+            weights = weights / weights.sum(1, keepdim=True)
+        ordered, order = experts.flatten().sort(stable=True)
+        offsets = torch.searchsorted(ordered, torch.arange(logits.shape[1] + 1, device=self.device))
+        places = order.argsort().view(experts.shape)
+        return Routing(order // router.top_k, offsets, places, weights * router.expert_scales[experts])
+
+    def combine(self, outputs: Tensor, routing: Routing) -> Tensor:
+        """[T, hidden]: the weighted sum of each token's rows of `outputs` [T * top_k, hidden], best expert first."""
+        total = outputs[routing.places[:, 0]] * routing.weights[:, :1]
+        for rank in range(1, routing.places.shape[1]):
+            total += outputs[routing.places[:, rank]] * routing.weights[:, rank, None]
+        return total.to(outputs.dtype)
+
+    def page_shape(self, spec: AttentionSpec) -> tuple[int, ...]:
         """One layer's keys and values for one page."""
-        return 2, kv_heads, self.page_size, head_dim
+        return 2, spec.kv_heads, self.page_size, spec.head_dim
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Uninitialised memory for a cache."""
@@ -56,69 +84,72 @@ class Kernels:
         for part in pairs.split(max(_COPY_BYTES // blocks[:, 0].nbytes, 1)):
             blocks[:, part[:, 1]] = blocks[:, part[:, 0]]
 
-    def store_kv(self, projected: Tensor, spec: Attention, kv: Tensor, batch: Batch) -> None:
+    def store_kv(self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> None:
         """Write the batch's keys and values into `kv` [pages, *page_shape]."""
-        tensors = batch.tensors
+        spec, tensors = layer.spec, batch.tensors
         heads = projected.unflatten(1, (-1, spec.head_dim))[:, spec.heads :]
-        pages = tensors.page_tables[tensors.owners, tensors.positions // self.page_size]
-        places = tensors.positions % self.page_size
-        kv[:, 0][pages, :, places] = self._rotate(heads[:, : spec.kv_heads], spec.key_norm, spec, batch)
-        kv[:, 1][pages, :, places] = heads[:, spec.kv_heads : 2 * spec.kv_heads]
+        keys, values = heads[:, : spec.kv_heads], heads[:, spec.kv_heads : 2 * spec.kv_heads]
+        pages = tensors.block_tables[tensors.owners, tensors.positions // self.page_size]
+        offsets = tensors.positions % self.page_size
+        kv[:, 0][pages, :, offsets] = self._rotate(keys, layer.key_norm, layer, batch)
+        kv[:, 1][pages, :, offsets] = values if layer.value_norm is None else layer.value_norm(values)
 
-    def attention(self, projected: Tensor, spec: Attention, kv: Tensor, batch: Batch) -> Tensor:
+    def attention(self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> Tensor:
         """Store all of the batch's keys and values, then attend causally. Gives [T, heads * head_dim].
 
         A sequence may read pages that another one fills in this same call.
         """
-        self.store_kv(projected, spec, kv, batch)
+        self.store_kv(projected, layer, kv, batch)
+        spec = layer.spec
         heads = projected.unflatten(1, (-1, spec.head_dim))
-        mixed = self._attend(self._rotate(heads[:, : spec.heads], spec.query_norm, spec, batch), spec, kv, batch)
+        mixed = self._attend(self._rotate(heads[:, : spec.heads], layer.query_norm, layer, batch), layer, kv, batch)
         return (mixed * heads[:, -spec.heads :].sigmoid() if spec.gated else mixed).flatten(1)
 
-    def _rotate(self, heads: Tensor, norm: Norm | None, spec: Attention, batch: Batch) -> Tensor:
-        normed = heads if norm is None else self.rms_norm(heads, norm)
-        return rotate(normed.float(), spec.rotary[batch.tensors.positions]).to(heads.dtype)
+    def _rotate(self, heads: Tensor, norm: Norm | None, layer: AttentionOperands, batch: Batch) -> Tensor:
+        normed = heads if norm is None else norm(heads)
+        return rotate(normed.float(), layer.rotary[batch.tensors.positions]).to(heads.dtype)
 
-    def _attend(self, queries: Tensor, spec: Attention, kv: Tensor, batch: Batch) -> Tensor:
+    def _attend(self, queries: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> Tensor:
         """`queries` and the result are [T, heads, head_dim]."""
-        outputs = []
+        spec, outputs = layer.spec, []
         for index, span in enumerate(batch.spans):
             own = slice(batch.offsets[index], batch.offsets[index + 1])
-            length = span.start + len(span.tokens)
-            pages = kv[batch.tensors.page_tables[index, : len(span.pages)]]
-            keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length]  # [1, kv_heads, length, D]
-            seen, positions = torch.arange(length, device=self.device), batch.tensors.positions[own, None]
-            mask = (seen <= positions) & (seen >= positions.clamp(max=spec.first_position))
-            mixed = F.scaled_dot_product_attention(
-                queries[None, own].transpose(1, 2), keys, values, mask, enable_gqa=True
-            )
-            outputs.append(mixed[0].transpose(0, 1))
-        return torch.cat(outputs)
+            end = span.start + len(span.tokens)
+            first_page = max(span.start + 1 - (spec.window or end), 0) // self.page_size
+            start = first_page * self.page_size
+            pages = kv[batch.tensors.block_tables[index, first_page : len(span.block_table)]]
+            keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, : end - start]  # [1, kv_heads, L, D]
+            seen, positions = torch.arange(start, end, device=self.device), batch.tensors.positions[own, None]
+            mask = (seen <= positions) & (seen >= positions.clamp(max=layer.first_position))
+            if spec.window:
+                mask &= seen > positions - spec.window
+            outputs.append(_attend_masked(queries[None, own].transpose(1, 2), keys, values, mask, spec)[0])
+        return torch.cat(outputs, dim=1).transpose(0, 1)
 
-    def delta_net(self, projected: Tensor, spec: DeltaNet, history: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    def delta_net(
+        self, projected: Tensor, layer: DeltaNetOperands, history: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
         """A gated delta-net layer between its two projections. Gives [T, value_heads * value_dim].
 
         `history` [slots, kernel - 1, channels] and `state` [slots, value_heads, key_dim, value_dim], both
         float32, advance over each span's tokens up to its drafts.
         """
-        shape = spec.shape
+        shape = layer.spec
         keys_width, values_width = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
-        inputs, gate, strength, decay = projected.float().split(
+        inputs, gate, beta, decay = projected.float().split(
             [shape.channels, values_width, shape.value_heads, shape.value_heads], dim=1
         )
-        mixed = F.silu(self._convolve(inputs, spec, history, batch))
+        mixed = F.silu(self._convolve(inputs, layer, history, batch))
         queries, keys = (
             part * torch.rsqrt(part.square().sum(-1, keepdim=True) + 1e-6)
             for part in mixed[:, : 2 * keys_width].unflatten(1, (2, shape.key_heads, -1)).unbind(1)
         )
         values = mixed[:, 2 * keys_width :].unflatten(1, (shape.value_heads, -1))
-        log_decay = -spec.decay_rate * F.softplus(decay + spec.decay_bias)
-        read = self._delta_rule(
-            queries * shape.key_dim**-0.5, keys, values, strength.sigmoid(), log_decay, state, batch
-        )
-        return (self.rms_norm(read, spec.norm).flatten(1) * F.silu(gate)).to(self.dtype)
+        log_decay = -layer.decay_rate * F.softplus(decay + layer.decay_bias)
+        read = self._delta_rule(queries * shape.key_dim**-0.5, keys, values, beta.sigmoid(), log_decay, state, batch)
+        return (self.rms_norm(read, layer.norm).flatten(1) * F.silu(gate)).to(self.dtype)
 
-    def _convolve(self, inputs: Tensor, spec: DeltaNet, history: Tensor, batch: Batch) -> Tensor:
+    def _convolve(self, inputs: Tensor, layer: DeltaNetOperands, history: Tensor, batch: Batch) -> Tensor:
         """Causal depthwise convolution of `inputs` [T, channels], each sequence continuing from its history."""
         tensors, reach = batch.tensors, history.shape[1]
         # Lay the sequences end to end, each behind its own history.
@@ -129,9 +160,9 @@ class Kernels:
         joined[starts[:, None] + window] = history[tensors.slots]
         joined[places] = inputs
         history[tensors.slots] = joined[(starts + tensors.offsets.diff() - tensors.drafts)[:, None] + window]
-        output = inputs * spec.conv[reach]
+        output = inputs * layer.conv[reach]
         for tap in range(reach):
-            output += joined[places - reach + tap] * spec.conv[tap]
+            output += joined[places - reach + tap] * layer.conv[tap]
         return output
 
     def _delta_rule(
@@ -139,14 +170,14 @@ class Kernels:
         queries: Tensor,  # [T, key_heads, key_dim]
         keys: Tensor,  # [T, key_heads, key_dim]
         values: Tensor,  # [T, value_heads, value_dim], like the result
-        strength: Tensor,  # [T, value_heads]
+        beta: Tensor,  # [T, value_heads]
         log_decay: Tensor,  # [T, value_heads]
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
         group = values.shape[1] // keys.shape[1]
         queries, keys = queries.repeat_interleave(group, dim=1), keys.repeat_interleave(group, dim=1)
-        operands = [part.transpose(0, 1) for part in (queries, keys, values, strength, log_decay)]
+        operands = [part.transpose(0, 1) for part in (queries, keys, values, beta, log_decay)]
         outputs = []
         for span, start, end in zip(batch.spans, batch.offsets[:-1].tolist(), batch.offsets[1:].tolist(), strict=True):
             known = end - span.drafts
@@ -160,6 +191,14 @@ class Kernels:
         return torch.cat(outputs, dim=1).transpose(0, 1)
 
 
+def _attend_masked(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+    if spec.cap is None:
+        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
+    keys, values = (part.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for part in (keys, values))
+    scores = (queries.float() @ keys.float().mT * (spec.scale / spec.cap)).tanh() * spec.cap
+    return scores.masked_fill(~mask, -torch.inf).softmax(-1).to(values.dtype) @ values
+
+
 def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     """Apply RoPE to `heads` [T, heads, head_dim], given each token's row of the table."""
     cos, sin = rotary[:, :, None].unbind(1)  # [T, 1, half]
@@ -169,7 +208,7 @@ def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
 
 
 def _delta_chunk(
-    state: Tensor, queries: Tensor, keys: Tensor, values: Tensor, strength: Tensor, log_decay: Tensor
+    state: Tensor, queries: Tensor, keys: Tensor, values: Tensor, beta: Tensor, log_decay: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The delta rule over C tokens at once. Operands are [heads, C, ...]; gives the outputs and the new state.
 
@@ -178,8 +217,8 @@ def _delta_chunk(
     total = log_decay.cumsum(1)
     since_start = total.exp()[..., None]  # [heads, C, 1]
     between = (total[:, :, None] - total[:, None, :]).clamp(max=0).exp().tril()  # [heads, C, C]
-    coupling = (strength[..., None] * between * (keys @ keys.mT)).tril(-1)
-    wanted = strength[..., None] * (values - since_start * (keys @ state))
+    coupling = (beta[..., None] * between * (keys @ keys.mT)).tril(-1)
+    wanted = beta[..., None] * (values - since_start * (keys @ state))
     writes = torch.linalg.solve_triangular(coupling, wanted, upper=False, unitriangular=True)  # [heads, C, value_dim]
     outputs = since_start * (queries @ state) + (between * (queries @ keys.mT)) @ writes
     return outputs, since_start[:, -1:] * state + (keys * between[:, -1, :, None]).mT @ writes

@@ -1,13 +1,33 @@
 """The gated delta rule, token by token in compiled code: a head's state stays in cache for a whole chunk."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import prange
-from numpy.typing import NDArray
 
-from draftline.models.kernels.cpu.linear import Floats, normalise
-from draftline.models.kernels.cpu.simd import exp, kernel
+from draftline.models.kernels.cpu.rowwise import normalise
+from draftline.models.kernels.cpu.simd import Floats, Ints, exp, kernel
 
 _ONE = np.float32(1)
+
+
+class Layer(NamedTuple):
+    """As in `DeltaNetOperands`."""
+
+    conv: Floats
+    decay_rate: Floats
+    decay_bias: Floats
+    norm: Floats
+    eps: float
+
+
+class Sequences(NamedTuple):
+    """As in `Batch`."""
+
+    owners: Ints
+    offsets: Ints
+    slots: Ints
+    drafts: Ints
 
 
 @kernel()
@@ -46,7 +66,7 @@ def _advance(
     query: Floats,
     key: Floats,
     value: Floats,
-    strength: np.float32,
+    beta: np.float32,
     decay: np.float32,
     write: Floats,
     read: Floats,
@@ -59,7 +79,7 @@ def _advance(
         for j in range(len(value)):
             write[j] += k * row[j]
     for j in range(len(value)):
-        write[j] = strength * (value[j] - decay * write[j])
+        write[j] = beta * (value[j] - decay * write[j])
     for i in range(len(key)):
         row, k, q = state[i], key[i] * key_scale, query[i] * query_scale
         for j in range(len(value)):
@@ -69,17 +89,9 @@ def _advance(
 
 @kernel()
 def _run_head(
-    head: int,
-    mixed: Floats,
-    projected: Floats,
-    known: int,
-    state: Floats,
-    decay_rate: Floats,
-    decay_bias: Floats,
-    norm: Floats,
-    eps: float,
-    out: Floats,
+    head: int, mixed: Floats, projected: Floats, known: int, state: Floats, layer: Layer, out: Floats
 ) -> None:
+    _, decay_rate, decay_bias, norm, eps = layer
     (key_dim, value_dim), value_heads, channels = state.shape, len(decay_rate), mixed.shape[1]
     keys_width = (channels - value_heads * value_dim) // 2
     query_at = head // (value_heads * key_dim // keys_width) * key_dim
@@ -89,12 +101,12 @@ def _run_head(
         if token == known:
             state = state.copy()  # drafts leave no trace
         row, scalars = mixed[token], projected[token, channels + value_heads * value_dim :]
-        strength = _ONE / (_ONE + exp(-scalars[head]))
+        beta = _ONE / (_ONE + exp(-scalars[head]))
         decay = np.float32(
             np.exp(-decay_rate[head] * np.logaddexp(0.0, scalars[value_heads + head] + decay_bias[head]))
         )
         query, key = row[query_at : query_at + key_dim], row[key_at : key_at + key_dim]
-        _advance(state, query, key, row[value_at : value_at + value_dim], strength, decay, write, read)
+        _advance(state, query, key, row[value_at : value_at + value_dim], beta, decay, write, read)
         gate, result = projected[token, channels + own :], out[token, own:]
         normalise(read, norm, eps, result)
         for j in range(value_dim):
@@ -103,39 +115,18 @@ def _run_head(
 
 @kernel(parallel=True)
 def delta_net(
-    projected: Floats,
-    conv: Floats,
-    decay_rate: Floats,
-    decay_bias: Floats,
-    norm: Floats,
-    eps: float,
-    history: Floats,
-    state: Floats,
-    owners: NDArray[np.int32],
-    offsets: NDArray[np.int32],
-    slots: NDArray[np.int32],
-    drafts: NDArray[np.int32],
-    out: Floats,
+    projected: Floats, layer: Layer, history: Floats, state: Floats, sequences: Sequences, out: Floats
 ) -> None:
     """Shapes are as in `Kernels.delta_net`."""
+    conv, heads = layer.conv, len(layer.decay_rate)
+    owners, offsets, slots, drafts = sequences
     mixed = np.empty((len(projected), conv.shape[1]), np.float32)
     for token in prange(len(projected)):
         _convolve(projected, np.int64(token), offsets[owners[token]], history[slots[owners[token]]], conv, mixed[token])
-    for item in prange(len(decay_rate) * len(slots)):  # heads outermost, so that threads share a long chunk
+    for item in prange(heads * len(slots)):  # heads outermost, so that threads share a long chunk
         head, sequence = np.int64(item) // len(slots), np.int64(item) % len(slots)
         start, end, slot = offsets[sequence], offsets[sequence + 1], slots[sequence]
         known = end - start - drafts[sequence]
         if head == 0:
             _remember(projected[start : start + known], history[slot])
-        _run_head(
-            head,
-            mixed[start:end],
-            projected[start:end],
-            known,
-            state[slot, head],
-            decay_rate,
-            decay_bias,
-            norm,
-            eps,
-            out[start:end],
-        )
+        _run_head(head, mixed[start:end], projected[start:end], known, state[slot, head], layer, out[start:end])

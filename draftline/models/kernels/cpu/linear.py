@@ -1,92 +1,126 @@
-"""Matrix products over weights packed in panels, with the norm or activation before them fused in."""
+"""Matrix products over weights packed in panels of PANEL outputs, with the norm or activation before them fused in."""
+
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numba import prange
 from numpy.typing import NDArray
-from torch import Tensor
 
-from draftline.models.kernels.cpu.simd import LANES, PANEL, TILE_ROWS, claim, exp, kernel, tile_bfloat16, tile_float32
+from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
+from draftline.models.kernels.cpu.quantise import HEADER_BYTES, quantise
+from draftline.models.kernels.cpu.rowwise import bfloat16_bits, gelu_gate, normalise, silu_gate
+from draftline.models.kernels.cpu.simd import Floats, Ints, claim, kernel
+from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_int8, tile_int8_pairs, tile_widened
 
-Floats = NDArray[np.float32]
+FLOAT32, WIDENED, ROUNDED, BFLOAT16, INT8, INT8_PAIRS = range(6)
+"""Formats. WIDENED stores bfloat16 and multiplies in float32. ROUNDED does too, with its inputs rounded to bfloat16."""
+PLAIN, NORM, SILU, GELU = range(4)
+"""What is done to the input first."""
 
-_BLOCK_BYTES = 384 * 1024  # of inputs kept in L2 while the weights stream past
-_ONE = np.float32(1)
-
-
-def to_panels(weight: Tensor) -> Tensor:
-    """[outputs, inputs] as [panels, inputs, words], where a word is one float32 or two bfloat16.
-
-    Weights that bfloat16 holds exactly are stored so: that halves what a step reads and changes no result.
-    """
-    narrow = weight.to(torch.bfloat16)
-    exact = weight.dtype == torch.bfloat16 or torch.equal(narrow.float(), weight.float())
-    padded = torch.nn.functional.pad(narrow if exact else weight.float(), (0, 0, 0, -len(weight) % PANEL))
-    if exact:
-        return padded.view(-1, 2, LANES, weight.shape[1]).permute(0, 3, 2, 1).contiguous().view(torch.int32)[..., 0]
-    return padded.view(-1, PANEL, weight.shape[1]).transpose(1, 2).contiguous().view(torch.int32)
+_BLOCK_BYTES = 192 * 1024  # of inputs kept in L2 while the weights stream past
+_RUN_BYTES = 96 * 1024  # of weights that a thread claims at a time
 
 
-@kernel()
-def normalise(x: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    squares = np.float32(0)
-    for index in range(len(weight)):
-        squares += x[index] * x[index]
-    scale = np.float32(1 / np.sqrt(squares / len(weight) + eps))
-    for index in range(len(weight)):
-        out[index] = x[index] * scale * weight[index]
+class Panels(NamedTuple):
+    words: Ints  # [matrices, panels, steps, words a step]
+    format: int
+    group: int
+    """How many inputs a step takes."""
+
+
+class Staging(NamedTuple):
+    kind: int
+    norm: Floats  # [inputs], for NORM
+    eps: float
 
 
 @kernel()
-def normalise_rows(x: Floats, weight: Floats, eps: float, out: Floats) -> None:
+def _stage(x: Floats, staging: Staging, format: int, group: int, depth: int, staged: Floats) -> None:
+    """Prepare rows of input as the format's tile reads them. `depth` counts the inputs and their padding."""
+    inputs = x.shape[1] // 2 if staging.kind >= SILU else x.shape[1]
+    scratch = np.empty(depth, np.float32)
     for row in range(len(x)):
-        normalise(x[row], weight, eps, out[row])
+        given, out = x[row], staged[row]
+        values = scratch if format >= ROUNDED else out
+        if staging.kind == NORM:
+            normalise(given, staging.norm, staging.eps, values)
+        elif staging.kind == SILU:
+            silu_gate(given, given[inputs:], values)
+        elif staging.kind == GELU:
+            gelu_gate(given, given[inputs:], values)
+        else:
+            for index in range(inputs):
+                values[index] = given[index]
+        values[inputs:depth] = 0
+        if format >= INT8:
+            quantise(values, group, True, out)
+        elif format == BFLOAT16:
+            halves = out.view(np.uint16)
+            for index in range(depth):
+                halves[index] = bfloat16_bits(values[index])
+        elif format == ROUNDED:
+            words = out.view(np.uint32)
+            for index in range(depth):
+                words[index] = np.uint32(bfloat16_bits(values[index])) << np.uint32(16)
 
 
 @kernel()
-def _stage(x: Floats, norm: Floats, eps: float, depth: int, staged: Floats) -> None:
-    if len(norm):
-        normalise(x, norm, eps, staged)
-    elif len(x) == depth:
-        for index in range(depth):
-            staged[index] = x[index]
-    else:
-        up = x[depth:]
-        for index in range(depth):
-            staged[index] = x[index] / (_ONE + exp(-x[index])) * up[index]
+def _blocks(offsets: Ints, row_bytes: int) -> NDArray[np.int64]:
+    """Rows of (matrix, first row, end row): each matrix's rows, cut evenly into blocks that stay in the cache."""
+    most = max(6 * TILE_ROWS, _BLOCK_BYTES // row_bytes)
+    blocks, count = np.empty((len(offsets) + offsets[-1] // most, 3), np.int64), 0
+    for matrix in range(len(offsets) - 1):
+        first, end = offsets[matrix], offsets[matrix + 1]
+        parts, tiles = -(-(end - first) // most), -(-(end - first) // TILE_ROWS)
+        for part in range(parts):
+            blocks[count, 0], blocks[count, 1] = matrix, first + tiles * part // parts * TILE_ROWS
+            blocks[count, 2] = min(first + tiles * (part + 1) // parts * TILE_ROWS, end)
+            count += 1
+    return blocks[:count]
 
 
 @kernel()
-def _multiply(x: Floats, panels: NDArray[np.int32], out: Floats, accumulate: bool, counter: NDArray[np.int64]) -> None:
-    """Multiply blocks of rows by panels until none is left. Threads claim them, so a slow one delays little."""
-    rows, outputs = out.shape
-    count, depth, stride = len(panels), panels.shape[1], panels.strides[1]
-    blocks = -(-rows // max(4 * TILE_ROWS, _BLOCK_BYTES // x.strides[0]))
-    all_tiles = -(-rows // TILE_ROWS)
+def _multiply(
+    x: Floats, panels: Panels, blocks: NDArray[np.int64], out: Floats, accumulate: bool, claims: NDArray[np.int64]
+) -> None:
+    """Multiply blocks of rows by panels until none is left. Threads claim them in runs, so a slow one delays little.
+
+    `claims` holds the number of runs taken, and a run's length.
+    """
+    words, format, outputs, run = panels.words, panels.format, out.shape[1], claims[1]
+    count, depth, stride, x_stride = words.shape[1], words.shape[2], words.strides[2], x.strides[0]
+    base, items = np.int64(words.ctypes.data), len(blocks) * count
     edge = np.empty((TILE_ROWS, PANEL), np.float32)
-    item = claim(counter)
-    while item < blocks * count:
+    item = claim(claims) * run
+    while item < items:
         block, panel = divmod(item, count)
-        item = claim(counter)
-        tiles = range(all_tiles * block // blocks, all_tiles * (block + 1) // blocks)
-        b = np.int64(panels.ctypes.data) + panel * panels.strides[0]
+        item = item + 1 if (item + 1) % run else claim(claims) * run
+        first, rows = blocks[block, 1], blocks[block, 2] - blocks[block, 1]
+        b = base + (blocks[block, 0] * count + panel) * words.strides[1]
         # The tiles of this panel share out the fetching of the next.
-        ahead, ahead_stride = b + (item % count - panel) * panels.strides[0], -(-stride // len(tiles))
-        column = panel * PANEL
+        tiles, following = -(-rows // TILE_ROWS), min(item, items - 1)
+        ahead = base + (blocks[following // count, 0] * count + following % count) * words.strides[1]
+        hop, column = -(-stride // tiles), panel * PANEL
         whole = column + PANEL <= outputs
-        for tile in tiles:
-            row = rows * tile // all_tiles
-            height = rows * (tile + 1) // all_tiles - row
-            a = np.int64(x.ctypes.data) + row * x.strides[0]
+        for tile in range(tiles):
+            row = first + rows * tile // tiles
+            height = first + rows * (tile + 1) // tiles - row
+            a = np.int64(x.ctypes.data) + row * x_stride
             c, c_stride = np.int64(out.ctypes.data) + row * out.strides[0] + 4 * column, out.strides[0]
             if not whole:
                 c, c_stride = np.int64(edge.ctypes.data), edge.strides[0]
-            add = accumulate and whole
-            if panels.shape[2] == LANES:
-                tile_bfloat16(height, a, x.strides[0], b, stride, depth, c, c_stride, add, ahead, ahead_stride)
+            args = height, a, x_stride, b, stride, depth, c, c_stride, accumulate and whole, ahead, hop
+            if format == INT8_PAIRS:
+                tile_int8_pairs(*args)
+            elif format == INT8:
+                tile_int8(*args)
+            elif format == BFLOAT16:
+                tile_bfloat16(*args)
+            elif format == FLOAT32:
+                tile_float32(*args)
             else:
-                tile_float32(height, a, x.strides[0], b, stride, depth, c, c_stride, add, ahead, ahead_stride)
-            ahead += depth * ahead_stride
+                tile_widened(*args)
+            ahead += depth * hop
             for i in range(0 if whole else height):
                 for j in range(outputs - column):
                     out[row + i, column + j] = edge[i, j] + (out[row + i, column + j] if accumulate else 0)
@@ -94,20 +128,47 @@ def _multiply(x: Floats, panels: NDArray[np.int32], out: Floats, accumulate: boo
 
 @kernel(parallel=True)
 def project(
-    x: Floats, norm: Floats, eps: float, panels: NDArray[np.int32], out: Floats, accumulate: bool, threads: int
+    x: Floats,
+    staging: Staging,
+    panels: Panels,
+    offsets: Ints,
+    sources: Ints,
+    out: Floats,
+    accumulate: bool,
+    threads: int,
 ) -> None:
-    """Set or add to `out` [T, outputs]. `x` is [T, inputs], normalised first unless `norm` is empty, or
-    [T, 2 * inputs] for SwiGLU.
+    """Set or add to `out` [rows, outputs]. Rows `offsets[m]` to `offsets[m + 1]` take matrix m; with no `offsets`,
+    all take the first. Row r takes row `sources[r]` of `x`; with no `sources`, row r.
     """
-    rows, depth = len(x), panels.shape[1]
-    staged = np.empty((rows, depth + 16), np.float32)  # padded, so that a tile's rows fall in different cache sets
+    rows, format, group, steps = len(x), panels.format, panels.group, panels.words.shape[2]
+    step_words = (HEADER_BYTES + group) // 4 if format >= INT8 else 1
+    staged = np.empty((rows, steps * step_words + 16), np.float32)  # padded, so that rows fall in different cache sets
     if rows <= TILE_ROWS:
-        for row in range(rows):
-            _stage(x[row], norm, eps, depth, staged[row])
+        _stage(x, staging, format, group, steps * group, staged)
     else:
-        for row in prange(rows):
-            _stage(x[row], norm, eps, depth, staged[row])
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
+        for thread in prange(threads):
+            first, end = rows * np.int64(thread) // threads, rows * (np.int64(thread) + 1) // threads
+            _stage(x[first:end], staging, format, group, steps * group, staged[first:end])
+    inputs = _gather(staged, sources)
+    blocks, claims = _share_out(inputs, panels, offsets, threads)
     for _ in prange(threads):
-        _multiply(staged, panels, out, accumulate, counter)
+        _multiply(inputs, panels, blocks, out, accumulate, claims)
+
+
+@kernel()
+def _gather(staged: Floats, sources: Ints) -> Floats:
+    if not len(sources):
+        return staged
+    gathered = np.empty((len(sources), staged.shape[1]), np.float32)
+    for row in range(len(sources)):
+        source, copy = staged[sources[row]], gathered[row]
+        for index in range(len(source)):
+            copy[index] = source[index]
+    return gathered
+
+
+@kernel()
+def _share_out(x: Floats, panels: Panels, offsets: Ints, threads: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    blocks = _blocks(offsets if len(offsets) else np.array([0, len(x)], np.int32), x.strides[0])
+    items = len(blocks) * panels.words.shape[1]
+    return blocks, np.array([0, max(1, min(_RUN_BYTES // panels.words.strides[1], items // (12 * threads)))])

@@ -24,7 +24,7 @@ def paged_attention(queries: Tensor, kv: Tensor, batch: BatchTensors, first_posi
     out = torch.empty_like(queries)
     tokens, heads, head_dim = queries.shape
     kv_heads, page_size = kv.shape[2:4]
-    sequences, table_width = batch.page_tables.shape
+    sequences, table_width = batch.block_tables.shape
     group = heads // kv_heads
     padded_dim = max(triton.next_power_of_2(head_dim), _SMALLEST_DOT)
     tile = min(max(_TILE_BYTES // (padded_dim * kv.element_size()), _SMALLEST_DOT), _LARGEST_TILE)
@@ -39,7 +39,7 @@ def paged_attention(queries: Tensor, kv: Tensor, batch: BatchTensors, first_posi
             batch.positions,
             batch.owners,
             batch.offsets,
-            batch.page_tables,
+            batch.block_tables,
             sequences,
             table_width,
             first_position,
@@ -60,7 +60,7 @@ def paged_attention(queries: Tensor, kv: Tensor, batch: BatchTensors, first_posi
 
 # These values and alignments change from step to step, and Triton would compile again for each combination.
 @triton.jit(
-    do_not_specialize=["positions", "owners", "offsets", "page_tables", "sequences", "table_width", "first_position"]
+    do_not_specialize=["positions", "owners", "offsets", "block_tables", "sequences", "table_width", "first_position"]
 )
 def attend_tile(
     queries: tl.tensor,
@@ -69,7 +69,7 @@ def attend_tile(
     positions: tl.tensor,
     owners: tl.tensor,
     offsets: tl.tensor,
-    page_tables: tl.tensor,
+    block_tables: tl.tensor,
     sequences: tl.tensor,
     table_width: tl.tensor,
     first_position: tl.tensor,
@@ -104,7 +104,7 @@ def attend_tile(
     newest = tl.load(positions + tokens)  # [ROWS], the last position that each row sees
     oldest = tl.minimum(newest, first_position)
     length = tl.load(positions + end - 1) + 1
-    table = page_tables + sequence.to(tl.int64) * table_width
+    table = block_tables + sequence.to(tl.int64) * table_width
 
     # Softmax a block of keys at a time, in base 2. `peak` starts finite, as a whole block may be hidden from a row.
     peak = tl.full([ROWS], -1e30, tl.float32)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from draftline.errors import DraftlineError
-from draftline.models.architecture import Architecture, DeltaNetShape
+from draftline.models.architecture import Architecture, AttentionSpec, DeltaNetSpec
 from draftline.models.batch import Batch, Span, upload
-from draftline.models.kernels.operands import Attention, DeltaNet, Norm
+from draftline.models.kernels.operands import AttentionOperands, DeltaNetOperands, Norm
 from draftline.models.kernels.portable import Kernels
 
 # Of the largest value: a few roundings in that dtype, and far less than any misplaced key or lost state would cause.
@@ -24,9 +24,11 @@ def check_kernels(kernels: Kernels, architecture: Architecture) -> None:
     """Raises if they disagree on the architecture's shapes."""
     for step in (_DECODE_STEP, _MIXED_STEP):
         probe = _Probe(kernels, step)
-        probe.attention(architecture.heads, architecture.kv_heads, architecture.head_dim)
-        if architecture.delta_net:
-            probe.delta_net(architecture.delta_net)
+        for mixer in architecture.mixers:
+            if isinstance(mixer, AttentionSpec):
+                probe.attention(mixer)
+            else:
+                probe.delta_net(mixer)
 
 
 class _Probe:
@@ -45,20 +47,21 @@ class _Probe:
         ]
         self._batch = Batch(spans, kernels.device)
 
-    def attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
+    def attention(self, shape: AttentionSpec) -> None:
         kernels, batch = self._kernels, self._batch
+        heads = shape.heads * (1 + shape.gated) + 2 * shape.kv_heads
         rotary = self._normal(self._pages * kernels.page_size, 2, 1)
-        spec = Attention(heads, kv_heads, head_dim, rotary, first_position=1)
-        projected = self._normal(len(batch.owners), (heads + 2 * kv_heads) * head_dim).to(kernels.dtype)
-        kv = self._normal(self._pages, *kernels.page_shape(kv_heads, head_dim)).to(kernels.dtype)
+        spec = AttentionOperands(shape, rotary, first_position=1)
+        projected = self._normal(len(batch.owners), heads * shape.head_dim).to(kernels.dtype)
+        kv = self._normal(self._pages, *kernels.page_shape(shape)).to(kernels.dtype)
         for span in batch.spans:  # the rest of a last page may hold anything
-            kv[span.pages[-1], :, :, (span.start + len(span.tokens) - 1) % kernels.page_size + 1 :] = torch.nan
+            kv[span.block_table[-1], :, :, (span.start + len(span.tokens) - 1) % kernels.page_size + 1 :] = torch.nan
         expected = self._reference.attention(projected, spec, kv.clone(), batch)
         _compare("attention", kernels.attention(projected, spec, kv, batch), expected)
 
-    def delta_net(self, shape: DeltaNetShape) -> None:
+    def delta_net(self, shape: DeltaNetSpec) -> None:
         kernels, batch, heads = self._kernels, self._batch, shape.value_heads
-        spec = DeltaNet(
+        spec = DeltaNetOperands(
             shape,
             conv=self._normal(shape.conv_kernel, shape.channels),
             decay_rate=self._normal(heads).exp() / 16,  # slow enough that the state from earlier steps matters

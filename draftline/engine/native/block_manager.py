@@ -9,15 +9,15 @@ from itertools import takewhile
 
 from draftline.decoding.sequence import Sequence
 from draftline.engine.native.pool import BlockPool
-from draftline.models.memory import Memory
+from draftline.models.kv_cache import KVCache
 
 _RECENT_FOLLOWERS = 4
 _MIN_COPIED_TOKENS = 4  # fewer are quicker to compute than a page is to copy
 
 
 @dataclass(slots=True)
-class Holding:
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
+class Allocation:
+    block_table: "array[int]" = field(default_factory=lambda: array("i"))
     length: int = 0
     """How many of the sequence's tokens are in the cache."""
     digests: list[bytes] = field(default_factory=list)
@@ -27,21 +27,21 @@ class Holding:
     """A length at which to publish the recurrent state, because another sequence had the same prefix."""
 
 
-class Cache:
+class BlockManager:
     """Recurrent state cannot be cut back, so with it a prefix is reusable only where a snapshot was kept.
 
     The second sequence to come with a prefix leaves a snapshot at its end, and later ones start from there.
     """
 
-    def __init__(self, memory: Memory, page_size: int) -> None:
-        self.page_size = page_size
+    def __init__(self, cache: KVCache) -> None:
+        self.page_size = cache.page_size
         self.pages_peak = 0
-        self._memory = memory
+        self._cache = cache
         self.clear()
 
     def clear(self) -> None:
-        self.pages, self.slots = BlockPool(self._memory.pages), BlockPool(self._memory.slots)
-        self.holdings: dict[Sequence, Holding] = {}
+        self.pages, self.slots = BlockPool(self._cache.pages), BlockPool(self._cache.slots)
+        self.allocations: dict[Sequence, Allocation] = {}
         self._page_copies: list[tuple[int, int]] = []
         self._slot_copies: list[tuple[int, int]] = []
         self._coming_snapshots: set[bytes] = set()
@@ -60,68 +60,72 @@ class Cache:
                 break
             digests.append(digest)
             pages.append(page)
-        holding, hits = Holding(), len(pages)
+        allocation, hits = Allocation(), len(pages)
         if self.slots.size:
             if digests and digests[-1] in self._coming_snapshots:
                 return False  # it will be there next step
             while hits and (slot := self.slots.find(digests[hits - 1])) is None:
                 hits -= 1
             if hits and slot is not None:
-                holding.slot = slot
+                allocation.slot = slot
                 self.slots.retain(slot)
-            holding.snapshot_at = len(pages) * self.page_size if hits < len(pages) else 0
+            allocation.snapshot_at = len(pages) * self.page_size if hits < len(pages) else 0
         for page in pages[:hits]:
             self.pages.retain(page)
-        holding.pages, holding.digests, holding.length = array("i", pages[:hits]), digests[:hits], hits * self.page_size
-        self.holdings[sequence] = holding
+        allocation.block_table, allocation.digests, allocation.length = (
+            array("i", pages[:hits]),
+            digests[:hits],
+            hits * self.page_size,
+        )
+        self.allocations[sequence] = allocation
         if not self.reserve(sequence, len(sequence.tokens), headroom):
             self.release(sequence)
             return False
-        if holding.snapshot_at:
+        if allocation.snapshot_at:
             self._coming_snapshots.add(digests[-1])
         if not self.slots.size:
-            self._copy_partial_match(holding, sequence.tokens[holding.length : reusable])
+            self._copy_partial_match(allocation, sequence.tokens[allocation.length : reusable])
         return True
 
     def reserve(self, sequence: Sequence, length: int, headroom: int = 0) -> bool:
         """Make everything that running up to `length` will write the sequence's own. All or nothing."""
-        holding = self.holdings[sequence]
-        last, filled = divmod(holding.length, self.page_size)
-        copies_page = filled > 0 and self.pages.holders(holding.pages[last]) > 1
-        if self._missing_pages(holding, length) + copies_page + headroom > self.pages.free:
+        allocation = self.allocations[sequence]
+        last, filled = divmod(allocation.length, self.page_size)
+        copies_page = filled > 0 and self.pages.holders(allocation.block_table[last]) > 1
+        if self._missing_pages(allocation, length) + copies_page + headroom > self.pages.free:
             return False
-        if self.slots.size and not self._own_slot(holding):
+        if self.slots.size and not self._own_slot(allocation):
             return False
         if copies_page:
-            shared, holding.pages[last] = holding.pages[last], self.pages.allocate()
-            self._page_copies.append((shared, holding.pages[last]))
+            shared, allocation.block_table[last] = allocation.block_table[last], self.pages.allocate()
+            self._page_copies.append((shared, allocation.block_table[last]))
             self.pages.release(shared)
         return self.grow(sequence, length)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Add pages up to `length`, if there are enough."""
-        holding = self.holdings[sequence]
-        missing = self._missing_pages(holding, length)
+        allocation = self.allocations[sequence]
+        missing = self._missing_pages(allocation, length)
         if missing > self.pages.free:
             return False
         for _ in range(missing):
-            holding.pages.append(self.pages.allocate())
+            allocation.block_table.append(self.pages.allocate())
         self.pages_peak = max(self.pages_peak, self.pages.size - self.pages.free)
         return True
 
     def publish(self, sequence: Sequence, length: int) -> None:
         """Offer the pages that this step fills with known tokens, even to the rest of the same step."""
-        holding = self.holdings[sequence]
-        for index in range(len(holding.digests), length // self.page_size):
-            digest = self._next_digest(sequence, holding.digests)
+        allocation = self.allocations[sequence]
+        for index in range(len(allocation.digests), length // self.page_size):
+            digest = self._next_digest(sequence, allocation.digests)
             tokens = sequence.tokens[index * self.page_size : (index + 1) * self.page_size]
-            self._filling[digest] = _last(holding.digests), tokens
-            holding.digests.append(digest)
-            self.pages.publish(holding.pages[index], digest)
+            self._filling[digest] = _last(allocation.digests), tokens
+            allocation.digests.append(digest)
+            self.pages.publish(allocation.block_table[index], digest)
 
     def begin_step(self) -> None:
         """Close the step's reservations, and carry out the copies that they queued."""
-        self._memory.copy(self._page_copies, self._slot_copies)
+        self._cache.copy(self._page_copies, self._slot_copies)
         for digest, (prefix, tokens) in self._filling.items():
             self._followers.setdefault(prefix, deque(maxlen=_RECENT_FOLLOWERS)).append((digest, tokens))
             self._followers.move_to_end(prefix)
@@ -130,55 +134,55 @@ class Cache:
         self._page_copies, self._slot_copies, self._coming_snapshots, self._filling = [], [], set(), {}
 
     def advance(self, sequence: Sequence, length: int) -> None:
-        holding = self.holdings[sequence]
-        holding.length = length
-        if length == holding.snapshot_at:
-            self.slots.publish(holding.slot, holding.digests[-1])
+        allocation = self.allocations[sequence]
+        allocation.length = length
+        if length == allocation.snapshot_at:
+            self.slots.publish(allocation.slot, allocation.digests[-1])
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        holding = self.holdings.get(parent)
-        if holding is None:  # preempted; its child will be rebuilt too
+        allocation = self.allocations.get(parent)
+        if allocation is None:  # preempted; its child will be rebuilt too
             return
-        pages = holding.pages[: -(-holding.length // self.page_size)]
-        self.holdings[child] = replace(holding, pages=pages, digests=holding.digests[:])
+        pages = allocation.block_table[: -(-allocation.length // self.page_size)]
+        self.allocations[child] = replace(allocation, block_table=pages, digests=allocation.digests[:])
         for page in pages:
             self.pages.retain(page)
-        if holding.slot >= 0:
-            self.slots.retain(holding.slot)
+        if allocation.slot >= 0:
+            self.slots.retain(allocation.slot)
 
     def release(self, sequence: Sequence) -> None:
-        holding = self.holdings.pop(sequence, None)
-        if holding is None:
+        allocation = self.allocations.pop(sequence, None)
+        if allocation is None:
             return
-        for page in reversed(holding.pages):  # so that a prefix is reclaimed from its end
+        for page in reversed(allocation.block_table):  # so that a prefix is reclaimed from its end
             self.pages.release(page)
-        if holding.slot >= 0:
-            self.slots.release(holding.slot)
+        if allocation.slot >= 0:
+            self.slots.release(allocation.slot)
 
-    def _copy_partial_match(self, holding: Holding, rest: "array[int]") -> None:
+    def _copy_partial_match(self, allocation: Allocation, rest: "array[int]") -> None:
         """Prefixes seldom end on a page's edge, and a system prompt may not fill one: copy a page that starts alike."""
         source, longest = None, _MIN_COPIED_TOKENS - 1
-        for digest, tokens in self._followers.get(_last(holding.digests), ()):
+        for digest, tokens in self._followers.get(_last(allocation.digests), ()):
             common = sum(1 for _ in takewhile(bool, map(operator.eq, tokens, rest)))
             if common > longest and digest not in self._filling and (page := self.pages.find(digest)) is not None:
                 source, longest = page, common
         if source is not None:
-            self._page_copies.append((source, holding.pages[len(holding.digests)]))
-            holding.length += longest
+            self._page_copies.append((source, allocation.block_table[len(allocation.digests)]))
+            allocation.length += longest
 
-    def _missing_pages(self, holding: Holding, length: int) -> int:
-        return max(-(-length // self.page_size) - len(holding.pages), 0)
+    def _missing_pages(self, allocation: Allocation, length: int) -> int:
+        return max(-(-length // self.page_size) - len(allocation.block_table), 0)
 
-    def _own_slot(self, holding: Holding) -> bool:
-        slot = holding.slot
+    def _own_slot(self, allocation: Allocation) -> bool:
+        slot = allocation.slot
         alone = slot >= 0 and self.slots.holders(slot) == 1
         if alone and not (self.slots.is_published(slot) and self.slots.free):
             self.slots.unpublish(slot)  # with no slot to spare, a snapshot gives way
             return True
         if not self.slots.free:
             return False
-        holding.slot = self.slots.allocate()
-        self._slot_copies.append((slot if slot >= 0 else self._memory.blank_slot, holding.slot))
+        allocation.slot = self.slots.allocate()
+        self._slot_copies.append((slot if slot >= 0 else self._cache.blank_slot, allocation.slot))
         if slot >= 0:
             self.slots.release(slot)
         return True

@@ -1,0 +1,32 @@
+"""Rotary position embeddings."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_CHUNK_POSITIONS = 8192
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Dimensions i and i + len(frequencies) of a head turn by position * frequencies[i]. The rest stay."""
+
+    frequencies: tuple[float, ...] = field(repr=False)
+    attention_factor: float = 1.0
+    """YaRN's factor on the cosines and sines."""
+
+    def table(self, length: int) -> Tensor:
+        """[length, 2, frequencies], float32: the cosines and sines of every position."""
+        table = np.empty((length, 2, len(self.frequencies)), np.float32)
+        for start in range(0, length, _CHUNK_POSITIONS):
+            # The angles are rounded to float32, as in transformers. NumPy takes their cosines because PyTorch's first
+            # threaded call of one in a process can be wrong in the fourth digit (pytorch/pytorch#188792).
+            positions = np.arange(start, min(start + _CHUNK_POSITIONS, length), dtype=np.float32)
+            angles = (positions[:, None] * np.array(self.frequencies, np.float32)).astype(np.float64)
+            table[start : start + len(angles)] = np.stack([np.cos(angles), np.sin(angles)], 1) * self.attention_factor
+        return torch.from_numpy(table)
+
+
+NO_ROPE = Rope(())
