@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from draftline import __version__
-from draftline.console import say
+from draftline.console import say, show
 from draftline.errors import DraftlineError, RefusedError
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ Assignments = Annotated[
 
 class ExportFormat(StrEnum):
     JSONL = "jsonl"
+    MESSAGES = "messages"
+    PREFERENCE = "preference"
     OPENAI_BATCH = "openai-batch"
 
 
@@ -62,41 +64,73 @@ def run(
         bool, typer.Option("--dry-run", help="Show the plan and the first prompts. Loads no weights, writes nothing.")
     ] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Also redo the error rows.")] = False,
+    reuse: Annotated[
+        str | None, typer.Option(metavar="OLD", help="Copy from this output folder each candidate that is unchanged.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read every finished part whole, and write the damaged ones again.")
+    ] = False,
 ) -> None:
-    """Run a job. The same command again resumes it."""
+    """Run a job, or every step of a recipe. The same command again resumes it."""
     settings = _settings(config, assignments, {"model.name": model, "input.paths": inputs, "output.path": output})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a spot machine's notice ends the job like Ctrl-C
     if dry_run:
         from draftline.pipelines.preview import preview_job
+        from draftline.pipelines.recipe.preview import preview_recipe
 
-        preview_job(settings, limit=limit)
+        (preview_recipe if settings.steps else preview_job)(settings, limit=limit)
         return
     from draftline.pipelines.job import run_job
 
-    run_job(settings, limit=limit, retry_failed=retry_failed)
+    run_job(settings, limit=limit, retry_failed=retry_failed, reuse=reuse, verify=verify)
 
 
 @app.command()
 def status(
-    output: Output, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+    output: Output,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Read every part whole, and report damaged ones.")] = False,
 ) -> None:
     """Report on a job, and check its parts against the plan."""
     from draftline.pipelines.output.report import read_report
 
-    report = read_report(output)
-    print(json.dumps(report.as_dict(), indent=2) if as_json else report.describe())
+    found = read_report(output, verify=verify)
+    show(json.dumps(found.as_dict(), indent=2) if as_json else found.describe())
 
 
 @app.command()
 def export(
     output: Output,
-    to: Annotated[str, typer.Option(metavar="FILE", help="The file to write, local or s3://.")],
-    file_format: Annotated[ExportFormat, typer.Option("--format", help="The file's format.")] = ExportFormat.JSONL,
+    to: Annotated[
+        str, typer.Option(metavar="FILE", help="A .jsonl or .parquet file, local or s3://, or - for standard output.")
+    ],
+    file_format: Annotated[ExportFormat, typer.Option("--format", help="What a line holds.")] = ExportFormat.JSONL,
+    step: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Export this step's kept rows, not the last step's.")
+    ] = None,
+    reply: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Take the conversation from this earlier step.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="SQL", help="What ranks a prompt's replies for preference pairs [score].")
+    ] = None,
+    unique: Annotated[bool, typer.Option("--unique", help="Drop repeated conversations.")] = False,
 ) -> None:
     """Write a job's results as one file, in input order."""
     from draftline.pipelines.output.export import export_results
 
-    export_results(output, to, file_format.value)
+    export_results(output, to, file_format.value, step=step, reply=reply, by=by, unique=unique)
+
+
+@app.command()
+def report(
+    output: Output,
+    to: Annotated[str | None, typer.Option(metavar="FILE", help="The page to write [OUTPUT/_report.html].")] = None,
+) -> None:
+    """Describe a job's results on one self-contained HTML page."""
+    from draftline.pipelines.output.page import write_page
+
+    write_page(output, to)
 
 
 @app.command()
@@ -152,7 +186,7 @@ def _settings(config: Path | None, assignments: list[str] | None, flags: dict[st
         if value:
             assign(values, dotted, value)
     apply_assignments(values, assignments or [])
-    if not values.get("model"):
+    if not (values.get("model") or values.get("steps")):
         raise RefusedError("no model is named; give --model, or model.name in a settings file")
     return JobConfig.parse(values)
 

@@ -1,19 +1,21 @@
-"""The settings file: one job, or one endpoint."""
+"""The settings file: one job, a recipe of several steps, or one endpoint."""
 
 import math
 import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from draftline.configs.cluster import ClusterConfig
 from draftline.configs.decoding import DecodingConfig
 from draftline.configs.engine import EngineConfig, EngineSettings, ModelConfig, SpeculationConfig
 from draftline.configs.input import InputConfig
+from draftline.configs.recipe import split_steps
 from draftline.configs.section import Section
 from draftline.configs.serve import ServeConfig
 from draftline.configs.settings_file import read_yaml
+from draftline.configs.step import StepConfig
 
 
 class OutputConfig(Section):
@@ -36,6 +38,7 @@ class JobConfig(Section):
     engine: EngineConfig = EngineConfig()
     cluster: ClusterConfig = ClusterConfig()
     serve: ServeConfig = ServeConfig()
+    steps: list[StepConfig] = Field(default_factory=list, max_length=64)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -51,8 +54,18 @@ class JobConfig(Section):
             memory_share=min(1.0, gpus),
         )
 
+    @model_validator(mode="after")
+    def _steps_fit_together(self) -> Self:
+        split_steps(self)
+        return self
+
     @classmethod
     def _rewrite(cls, values: dict[str, Any]) -> dict[str, Any]:
+        steps = values.pop("steps", None)
+        if steps is not None:
+            values["steps"] = steps
+        if steps and isinstance(steps, list) and all(isinstance(step, Mapping) and step.get("model") for step in steps):
+            values.setdefault("model", steps[0]["model"])  # no step uses it
         if isinstance(values.get("model"), str):
             values["model"] = {"name": values["model"]}
         # For a whole job the alias is a speculation setting, which a resume may change.

@@ -16,9 +16,8 @@ from draftline.actors.worker import Loader
 from draftline.configs import JobConfig
 from draftline.console import last_line
 from draftline.errors import DraftlineError, RefusedError
-from draftline.pipelines.output.folder import OutputFolder
 from draftline.pipelines.output.manifest import Unit
-from draftline.pipelines.part_writer import Outcome, PartWriter
+from draftline.pipelines.part_writer import Outcome, PartWriter, Task
 
 # A part waits for its slowest row. With this many rows in reach for each slot of the batch, the engine stays
 # full even if only one row in so many is long.
@@ -45,7 +44,7 @@ def actor_pool(pool: Pool, config: JobConfig, rows_per_block: int, blocks: int |
 def running(
     units: Sequence[Unit],
     config: JobConfig,
-    folder: OutputFolder,
+    tasks: Sequence[Task],
     pool: Pool,
     *,
     retry: bool,
@@ -63,7 +62,7 @@ def running(
         context.issue_detectors_config.detectors = []
         dataset = dataset.map_batches(
             PartWriter,
-            fn_constructor_args=(config, folder, retry, loader, ledger),
+            fn_constructor_args=(config, tasks, retry, loader, ledger),
             **actor_pool(pool, config, math.ceil(sum(unit.rows for unit in units) / len(units)), len(units)),
         )
         with stoppable_blocks(dataset) as blocks:

@@ -1,110 +1,208 @@
-"""The job's actor: it reads a unit, runs its rows and commits its part."""
+"""The job's actor: it reads a unit, runs its rows and commits its part, for each step that uses its model."""
 
-import math
+import hashlib
+import itertools
+import logging
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 from pydantic import BaseModel
 
 from draftline.actors.worker import Loader, Worker
-from draftline.actors.worker_rows import Row
+from draftline.actors.worker_rows import Row, RowEncoder
 from draftline.configs import JobConfig
+from draftline.configs.recipe import Step
+from draftline.decoding.types import Result
+from draftline.engine.table import CHAT_COLUMNS
 from draftline.errors import DraftlineError, RefusedError
+from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.draws import Draws
 from draftline.pipelines.input.chunks import read_staged
-from draftline.pipelines.input.rows import RowReader
 from draftline.pipelines.output.folder import OutputFolder
 from draftline.pipelines.output.manifest import Unit
-from draftline.pipelines.output.parts import Totals, results_table
+from draftline.pipelines.output.parts import Footer, Totals
+from draftline.pipelines.recipe.columns import StepColumns, carried_columns
+from draftline.pipelines.recipe.rows import StepRows, UnitRows, parent_columns
+from draftline.pipelines.reuse import OldJob, Stock
+from draftline.pipelines.storage import Location
+
+
+@dataclass(frozen=True)
+class Task:
+    """One step, as its actors need it."""
+
+    step: Step
+    folder: OutputFolder
+    staging: Location
+    parent: OutputFolder | None = None
+    old: OldJob | None = None
 
 
 class Outcome(BaseModel):
     """What an actor says of a unit. A failure travels as data, which spares the user Ray's tracebacks."""
 
     unit: Unit
-    totals: Totals = Totals()
-    started: float = math.inf
-    ended: float = 0.0
+    footers: list[Footer] = []
+    """One for each task."""
     failure: str | None = None
     refused: bool = False
 
 
 class PartWriter:
-    """The actor: turns each unit into its part."""
+    """The actor. Its tasks share one engine, so a model that serves several steps is loaded once."""
 
-    def __init__(self, config: JobConfig, folder: OutputFolder, retry: bool, loader: Loader, ledger: Any) -> None:
-        self._folder, self._retry = folder, retry
-        self._schema = folder.manifest.plan.columns()
-        self._rows = RowReader(config)
+    def __init__(self, config: JobConfig, tasks: Sequence[Task], retry: bool, loader: Loader, ledger: Any) -> None:
         self._load_failure: Exception | None = None
         try:
-            folder.check_still_ours()
-            self._worker = Worker(config, loader, ledger)
+            tasks[0].folder.check_still_ours()
+            worker, checkpoint = Worker(config, loader, ledger), loader.checkpoint(config)
+            self._writers = [StepWriter(task, worker, checkpoint, retry=retry) for task in tasks]
         except DraftlineError as error:
             self._load_failure = error
         except Exception as error:
             self._load_failure = DraftlineError(f"the model did not load: {type(error).__name__}: {error}")
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        outcomes = [
-            self._outcome(Unit(**fields)).model_dump_json(exclude_defaults=True) for fields in block.to_pylist()
-        ]
-        return pa.table({"outcome": outcomes})
+        outcomes = []
+        for fields in block.to_pylist():
+            outcomes.append(self._outcome(Unit(**fields)))
+            if outcomes[-1].failure:
+                break
+        return pa.table({"outcome": [outcome.model_dump_json(exclude_defaults=True) for outcome in outcomes]})
 
     def _outcome(self, unit: Unit) -> Outcome:
-        started = time.time()
+        outcome = Outcome(unit=unit)
         try:
             if self._load_failure:
                 raise self._load_failure
-            return Outcome(unit=unit, totals=self._write(unit), started=started, ended=time.time())
+            share = unit.rows / len(self._writers)
+            for number, writer in enumerate(self._writers):
+                outcome.footers.append(writer.write(unit, (number * share, (number + 1) * share)))
         except DraftlineError as error:
             return Outcome(unit=unit, failure=str(error), refused=isinstance(error, RefusedError))
+        return outcome
 
-    def _write(self, unit: Unit) -> Totals:
-        stored = self._folder.totals_of(unit)
-        if stored and not (self._retry and stored.failed):  # by another driver, or by this actor before it died
-            return stored
+
+class StepWriter:
+    """Turns each unit into one step's part. Several threads call it at once."""
+
+    def __init__(self, task: Task, worker: Worker, checkpoint: Checkpoint, *, retry: bool) -> None:
+        self.task, self.checkpoint, self._worker, self._retry = task, checkpoint, worker, retry
+        step, schema = task.step, task.folder.manifest.plan.columns()
+        self._rows = StepRows(step, schema)
+        self.columns = StepColumns(step.rules, step.path, schema) if step.rules else None
+
+    @cached_property
+    def encoder(self) -> RowEncoder:
+        """Steps that share a worker have their own system prompts and tools, and copying compares prompts."""
+        return RowEncoder(self.checkpoint, self.task.step.config.input)
+
+    def write(self, unit: Unit, span: tuple[float, float]) -> Footer:
+        """`span` is the stretch of the unit's progress, in input rows, that this step stands for."""
+        folder, parent = self.task.folder, self.task.parent
+        stored = folder.footer_of(unit)
+        source = parent.footer_of(unit) if parent and stored else None
+        up_to_date = stored and stored.parent_digest == (source.digest if source else "")
+        if stored and up_to_date and not (self._retry and stored.totals.failed):
+            return stored  # written by an earlier run, another driver, or this actor before it died
         try:
-            return self._generate(unit, stored)
+            return self._generate(_Part(self, unit, stored), span)
         except DraftlineError:
             # Another driver may have finished the job and tidied the staged input away.
-            if stored is None and (theirs := self._folder.totals_of(unit)):
+            if stored is None and (theirs := folder.footer_of(unit)):
                 return theirs
             raise
 
-    def _generate(self, unit: Unit, stored: Totals | None) -> Totals:
-        work = _UnitWork(self._folder, unit, self._rows, self._schema, redo=stored is not None)
-        with self._worker.generating(str(unit.number), work.read_rows) as results:
-            totals = Totals.of(results) + (stored.without_errors() if stored else Totals())
-            table = work.merge(results_table(results, work.inputs))
-            self._folder.commit(unit, table, totals, replace=stored is not None)
-        return totals
+    def read(self, unit: Unit) -> tuple[UnitRows, str]:
+        """The unit's rows, and the digest of the part that they came from."""
+        task = self.task
+        source = task.folder.manifest.plan.files[unit.file].source
+        if not (task.parent and task.parent.manifest.step):
+            chunk = read_staged(task.staging, unit.file, unit.start, unit.rows)
+            return self._rows.from_input(source, unit.start, chunk), ""
+        part, footer = task.parent.read_with_footer(unit, parent_columns(task.parent.manifest.step))
+        return self._rows.from_parent(source, part), footer.digest
+
+    def _generate(self, part: "_Part", span: tuple[float, float]) -> Footer:
+        for draw in itertools.count():
+            batch = f"{self.task.folder.manifest.name}:{part.unit.number}:{draw}"
+            with self._worker.generating(batch, part.next_rows, span) as results:
+                log_notes(results)
+                part.draws.add(results)
+                if part.draws.finished:
+                    footer = part.commit()
+                    break
+            span = (span[1], span[1])
+        return footer
 
 
-class _UnitWork:
-    """A unit's rows. With `redo`, only those that its part has as errors."""
+class _Part:
+    """One part on its way. With `stored`, it replaces that part, and copies every candidate that still holds."""
 
-    def __init__(self, folder: OutputFolder, unit: Unit, reader: RowReader, schema: pa.Schema, *, redo: bool) -> None:
-        self._folder, self._unit, self._reader, self._schema, self._redo = folder, unit, reader, schema, redo
-        self._kept: pa.Table | None = None
+    draws: Draws
 
-    def read_rows(self) -> list[Row]:
-        unit = self._unit
-        chunk = read_staged(self._folder.staging, unit.file, unit.start, unit.rows)
-        source = self._folder.manifest.plan.files[unit.file].source
-        rows, self.inputs = self._reader.read(source, unit.start, chunk, self._schema)
-        if not self._redo:
-            return rows
-        part = self._folder.read_part(unit)
-        self._kept = part.filter(part["error_code"].is_null())
-        self._positions = {row.id: position for position, row in enumerate(rows)}
-        good = set(self._kept["id"].to_pylist())
-        self.inputs = self.inputs.filter(pa.array([row.id not in good for row in rows]))
-        return [row for row in rows if row.id not in good]
+    def __init__(self, writer: StepWriter, unit: Unit, stored: Footer | None) -> None:
+        self.unit, self._writer, self._task, self._stored = unit, writer, writer.task, stored
+        self._started = 0.0
+        self._reused: Stock | None = None
 
-    def merge(self, fresh: pa.Table) -> pa.Table:
-        if self._kept is None:
-            return fresh
-        table = pa.concat_tables([self._kept.cast(fresh.schema), fresh])
-        places = [self._positions[row_id] for row_id in table["id"].to_pylist()]
-        return table.take(sorted(range(len(places)), key=places.__getitem__))
+    def next_rows(self) -> list[Row]:
+        """The worker calls this only when the engine is about to need rows, so waiting parts hold none."""
+        if not self._started:
+            self._started = time.time()
+            self._begin()
+        return self.draws.next_rows()
+
+    def commit(self) -> Footer:
+        table, folder, rules = self.draws.table(), self._task.folder, self._task.step.rules
+        before = self._stored.totals if self._stored else Totals()
+        drafts = {name: count + getattr(before, name) for name, count in self.draws.drafts.items()}
+        reused = min(before.reused + (self.draws.copied[self._reused] if self._reused else 0), len(table))
+        footer = Footer(
+            job_id=folder.manifest.job_id,
+            unit=self.unit.number,
+            totals=Totals.of(table).model_copy(update=drafts | {"reused": reused}),
+            started=self._started,
+            ended=time.time(),
+            digest=_digest(table.select([*carried_columns(rules), "kept"]), self._parent_digest) if rules else "",
+            parent_digest=self._parent_digest,
+        )
+        if folder.manifest.format_version == 1:
+            table = table.drop_columns(list(CHAT_COLUMNS))
+        return folder.commit(self.unit, table, footer, replace=self._stored is not None)
+
+    def _begin(self) -> None:
+        writer, task = self._writer, self._task
+        rows, self._parent_digest = writer.read(self.unit)
+        ids = [row.id for row in rows.rows]
+        stocks = [Stock(task.folder, [self.unit], ids)] if self._stored else []
+        if task.old:
+            self._reused = Stock(task.old.folder, task.old.units_of(rows.root_ids.unique().to_pylist()), ids)
+            stocks.append(self._reused)
+        self.draws = Draws(
+            rows,
+            encoder=writer.encoder if stocks or task.step.rules else None,
+            context=writer.checkpoint.max_length,
+            stocks=stocks,
+            columns=writer.columns,
+            until=task.step.rules.until if task.step.rules else None,
+        )
+        if task.old and stocks[-1].unreadable:
+            logging.getLogger(__name__).warning("a worker cannot read some parts of %s", task.old.folder.location)
+
+
+def log_notes(results: Sequence[Result]) -> None:
+    """An actor's log reaches the user, each warning once."""
+    for note in {note for result in results for note in result.notes}:
+        logging.getLogger(__name__).warning(note)
+
+
+def _digest(table: pa.Table, parent_digest: str) -> str:
+    digest = hashlib.sha256(parent_digest.encode())
+    for batch in table.to_batches():
+        digest.update(batch.serialize())
+    return digest.hexdigest()[:32]

@@ -31,12 +31,18 @@ def with_absolute_paths(config: JobConfig) -> JobConfig:
         "input": config.input.model_copy(update={"paths": [absolute(path) for path in config.input.paths]}),
         "output": config.output.model_copy(update={"path": absolute(config.output.path)}),
     }
-    return config.model_copy(update=changes)
+    steps = [
+        step.model_copy(update={"model": with_absolute_folders(step.model)}) if step.model else step
+        for step in config.steps
+    ]
+    return config.model_copy(update=changes | ({"steps": steps} if steps else {}))
 
 
 def local_paths(config: JobConfig) -> list[tuple[str, str]]:
     """(setting, path) for each absolute local path."""
-    named = [(f"model.{key}", getattr(config.model, key)) for key in ("name", "adapter", "mtp_head")]
+    models = {"model": config.model} | {f"steps.{step.name}.model": step.model for step in config.steps if step.model}
+    keys = ("name", "adapter", "mtp_head")
+    named = [(f"{setting}.{key}", getattr(model, key)) for setting, model in models.items() for key in keys]
     named += [*(("input.paths", path) for path in config.input.paths), ("output.path", config.output.path)]
     return [(setting, path) for setting, path in named if path and os.path.isabs(path)]
 

@@ -13,7 +13,9 @@ import pytest
 
 from draftline import JobConfig, run_job
 from draftline.configs.settings_file import assign
+from tests.pipelines.dice import Dice
 from tests.pipelines.engines import Trivial, write_model
+from tests.pipelines.inline import run_inline
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,8 +45,9 @@ class Bench:
     def config(self, **dotted):
         return JobConfig.parse(self.settings(**dotted))
 
-    def run(self, *, limit=None, retry_failed=False, **dotted):
-        return run_job(self.config(**dotted), limit=limit, retry_failed=retry_failed, _loader=self.loader)
+    def run(self, *, limit=None, retry_failed=False, reuse=None, verify=False, **dotted):
+        options = {"limit": limit, "retry_failed": retry_failed, "reuse": reuse, "verify": verify}
+        return run_job(self.config(**dotted), **options, _loader=self.loader)
 
     def start(self, *, environment=None, **dotted):
         """The command line in a process of its own."""
@@ -88,8 +91,8 @@ class Bench:
     def parts(self):
         return sorted(self.output.glob("part-*.parquet"))
 
-    def rows(self):
-        return pq.read_table(self.output).to_pylist()
+    def rows(self, step=""):
+        return pq.read_table(self.output / step).to_pylist()
 
     def engine_rows(self):
         """The id of every row that an engine was given."""
@@ -103,3 +106,11 @@ def bench(tmp_path):
     for driver in bench.drivers:
         with driver:
             driver.kill()
+
+
+@pytest.fixture
+def inline(bench, monkeypatch, tiny):
+    """A bench whose jobs run in this process, with no Ray, on the dice engine and a real tokenizer."""
+    bench.model, bench.loader = tiny(), Dice(bench.folder)
+    run_inline(monkeypatch)
+    return bench

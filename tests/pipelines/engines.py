@@ -130,5 +130,5 @@ def trivial_result(request):
         text, prompt = f"{request.id}/{index}", request.prompt_token_ids
         return Candidate(request.id, index, text, tokens, [-1.0, -2.0], [0.0, 0.0], -3.0, -1.5, "stop", prompt)
 
-    candidates = [candidate(index) for index in range(request.decoding.n)]
+    candidates = [candidate(index) for index in request.sample_indices]
     return Result(request.id, candidates, drafted_tokens=3, accepted_tokens=1, verified_steps=request.decoding.n)

@@ -92,12 +92,12 @@ def test_a_throttled_job_is_complete(bench, s3):
 
     folder = OutputFolder.open("s3://bucket/out")
     unit = next(folder.manifest.plan.units())
-    table, totals, original = folder.read_part(unit), folder.totals_of(unit), s3.get(parts[0])
-    folder.commit(unit, table[:1], totals, replace=False)
+    table, footer, original = folder.read_part(unit), folder.footer_of(unit), s3.get(parts[0])
+    folder.commit(unit, table[:1], footer, replace=False)
     assert s3.get(parts[0]) == original
     s3.put("out/_manifest.json", b"another job's")
     with pytest.raises(DraftlineError, match="cannot find this job"):
-        folder.commit(unit, table, totals, replace=True)
+        folder.commit(unit, table, footer, replace=True)
 
 
 @pytest.mark.parametrize("pattern", ["PUT ", ".* /bucket"])

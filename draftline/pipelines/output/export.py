@@ -1,99 +1,137 @@
-"""`draftline export`: a job's parts as one JSON Lines file, in input order."""
+"""`draftline export`: a job's parts as one JSON Lines or Parquet file, in input order, a part at a time."""
 
 import base64
 import contextlib
-import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator
-from datetime import datetime
-from functools import cached_property
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from draftline.console import say
-from draftline.decoding.types import Candidate, Result
 from draftline.errors import DraftlineError, RefusedError
-from draftline.models.checkpoint import Checkpoint
-from draftline.openai_format import CHAT_URL, Call, Reply, Vocabulary, parse_body
 from draftline.openai_format.logprobs import finite
-from draftline.pipelines.input.rows import batch_call
-from draftline.pipelines.input.schema import json_columns
+from draftline.pipelines.input.schema import ColumnTypes, add_types, conform, infer_types, input_schema
+from draftline.pipelines.output.batch_lines import BatchLines, Line
 from draftline.pipelines.output.folder import OutputFolder
-from draftline.pipelines.output.manifest import Manifest, Unit
-from draftline.pipelines.output.parts import CANDIDATE_COLUMNS
-from draftline.pipelines.output.report import JobReport
-from draftline.pipelines.storage import Location
+from draftline.pipelines.output.job_output import JobOutput
+from draftline.pipelines.output.manifest import Unit
+from draftline.pipelines.output.parts import input_values
+from draftline.pipelines.output.target import STANDARD_OUTPUT, refuse_target, writing
+from draftline.pipelines.output.training_lines import TrainingLines
 
-Line = dict[str, Any]
+_PARQUET = (".parquet", ".parq", ".pq")
+# Names that promise another format than JSON Lines.
+_NOT_WRITTEN = (
+    *(".csv", ".tsv", ".tab", ".xlsx", ".xls", ".ods", ".arrow", ".feather", ".ipc", ".orc", ".avro", ".pkl"),
+    *(".db", ".sqlite", ".duckdb", ".html", ".xml", ".yaml", ".yml", ".gz", ".zst", ".bz2", ".xz", ".zip"),
+)
+_ROWS_AT_A_TIME = 256  # as Python objects, a part's numbers take many times its size
 
 
-def export_results(output: str, to: str, file_format: str) -> None:
-    folder, target = OutputFolder.open(output), Location.parse(to)
-    if f"{target}/".startswith(f"{folder.location}/"):
-        raise RefusedError(f"{target} is inside the job's folder, which must hold only parts; export elsewhere")
-    if str(target) in folder.manifest.config.input.paths:
-        raise RefusedError(f"{target} is the job's input; export elsewhere")
-    inventory = folder.inventory()
-    batch = _BatchLines(folder.manifest) if file_format == "openai-batch" else None
-    count = 0
-    with target.writing() as file:
-        for unit in inventory.done:
-            rows = _read_rows(folder, unit)
-            for line in batch.of(unit, rows) if batch else rows:
-                file.write(_encode(line))
-                count += 1
-    report = JobReport.of(folder, inventory)
-    if report.rows_done < report.rows_total:
+def export_results(
+    output: str,
+    to: str,
+    file_format: str = "jsonl",
+    *,
+    step: str | None = None,
+    reply: str | None = None,
+    by: str | None = None,
+    unique: bool = False,
+) -> None:
+    whole, named = JobOutput.open(output)
+    folder = whole.step(step) if step else named or whole.folders[-1]
+    refuse_target(to, whole)
+    as_parquet = _is_parquet(to, file_format)
+    for_training = file_format in ("messages", "preference")
+    if by and file_format != "preference":
+        raise RefusedError("--by ranks replies, so it needs --format preference")
+    if (reply or unique) and not for_training:
+        raise RefusedError(f"{'--reply' if reply else '--unique'} needs --format messages or preference")
+    training = TrainingLines(whole, folder, file_format, reply=reply, by=by, unique=unique) if for_training else None
+    inventories = whole.inventories()
+    inventory = inventories[whole.folders.index(folder)]
+    units = list(inventory.done)
+    with writing(to) as file:
+        if as_parquet and training:
+            count = _write_lines_as_parquet(file, lambda: training.of(units, flat=True), training.keys)
+        elif as_parquet:
+            count = _write_parquet(file, _tables(folder, units))
+        elif training:
+            count = _write_lines(file, (line for lines in training.of(units) for line in lines))
+        else:
+            count = _write_lines(file, _lines(folder, units, as_batch=file_format == "openai-batch"))
+    shown = "standard output" if to == STANDARD_OUTPUT else to
+    say(f"Wrote {count:,} {'rows' if as_parquet else 'lines'} to {shown}", *(training.left_out() if training else []))
+    if inventory.missing:
+        done, total = sum(unit.rows for unit in units), folder.manifest.plan.rows_total
         raise DraftlineError(
-            f"the job is incomplete, so {target} holds only {report.rows_done:,} of {report.rows_total:,} input rows; "
+            f"the job is incomplete, so {shown} holds only {done:,} of {total:,} input rows; "
             "finish the job and export again"
         )
-    say(f"Wrote {count:,} lines to {target}")
 
 
-def _read_rows(folder: OutputFolder, unit: Unit) -> list[Line]:
-    rows: list[Line] = folder.read_part(unit).to_pylist(maps_as_pydicts="lossy")
-    for name in json_columns(folder.manifest.plan.columns()):
-        for row in rows:
-            if row["input"] and row["input"][name] is not None:
-                row["input"][name] = json.loads(row["input"][name])
-    return rows
+def _is_parquet(to: str, file_format: str) -> bool:
+    extension = os.path.splitext(to)[1].lower()
+    if extension in _NOT_WRITTEN:
+        raise RefusedError(
+            f"export cannot write {extension}; the formats are JSON Lines (.jsonl) and Parquet (.parquet)"
+        )
+    if extension in _PARQUET and file_format == "openai-batch":
+        raise RefusedError("a Batch result file is JSON Lines; give --to a name that ends in .jsonl")
+    return extension in _PARQUET
 
 
-class _BatchLines:
-    """Writes the lines of an OpenAI Batch result file. The same job always gives the same file."""
+def _tables(folder: OutputFolder, units: Iterable[Unit]) -> Iterator[pa.Table]:
+    """All of a plain job's rows, or a step's kept ones."""
+    for unit in units:
+        part = folder.read_part(unit)
+        yield part.filter(part["kept"]) if folder.manifest.step else part
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest, self._config = manifest, manifest.config
-        self._created = int(datetime.fromisoformat(manifest.created_at).timestamp())
-        # Rows that came from no Batch file are answered as chat requests with the job's settings.
-        self._plain_call = parse_body(CHAT_URL, {"messages": [{}]}, self._config.decoding)
 
-    def of(self, unit: Unit, rows: list[Line]) -> Iterator[Line]:
-        from_batch_file = self._manifest.plan.files[unit.file].format == "openai-batch"
-        for row_id, group in itertools.groupby(rows, lambda row: row["id"]):
-            candidates = list(group)
-            first = candidates[0]
-            key = hashlib.sha256(f"{self._manifest.job_id}{row_id}".encode()).hexdigest()[:32]
-            line = {"id": f"batch_req_{key}", "custom_id": row_id, "response": None, "error": None}
-            if first["error_code"]:
-                yield line | {"error": {"code": first["error_code"], "message": first["error_message"]}}
-                continue
-            call = batch_call(first["input"], self._config.decoding) if from_batch_file else self._plain_call
-            result = Result(
-                row_id, [Candidate(**{name: row[name] for name in CANDIDATE_COLUMNS}) for row in candidates]
-            )
-            reply = Reply(call, self._config.model.name, self._vocabulary(call), key=key, created=self._created)
-            yield line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": reply.body([result])}}
+def _lines(folder: OutputFolder, units: list[Unit], *, as_batch: bool) -> Iterator[Line]:
+    batch, schema = BatchLines(folder.manifest) if as_batch else None, folder.manifest.plan.columns()
+    for unit, table in zip(units, _tables(folder, units), strict=True):
+        rows = (row for some in table.to_batches(_ROWS_AT_A_TIME) for row in _rows(some, schema))
+        yield from batch.of(unit, rows) if batch else rows
 
-    def _vocabulary(self, call: Call) -> Vocabulary:
-        """Only logprobs and `echo` need the tokenizer, so most exports work without the model."""
-        return self._spellings if call.echo or call.logprobs is not None else Vocabulary(None)
 
-    @cached_property
-    def _spellings(self) -> Vocabulary:
-        return Vocabulary(Checkpoint.open(self._config.model).tokenizer)
+def _rows(some: pa.RecordBatch, schema: pa.Schema) -> Iterator[Line]:
+    place = some.schema.get_field_index("input")
+    rows = some.set_column(place, "input", pa.nulls(len(some))).to_pylist(maps_as_pydicts="lossy")
+    records = input_values(some["input"], schema)
+    return (row | {"input": record or None} for row, record in zip(rows, records, strict=True))
+
+
+def _write_lines(file: IO[bytes], lines: Iterable[Line]) -> int:
+    return sum(bool(file.write(_encode(line))) for line in lines)
+
+
+def _write_parquet(file: IO[bytes], tables: Iterator[pa.Table]) -> int:
+    first = next(tables, pa.table({"id": pa.array([], pa.string())}))
+    count = 0
+    with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+        for table in filter(len, itertools.chain([first], tables)):
+            writer.write_table(table)
+            count += len(table)
+    return count
+
+
+def _write_lines_as_parquet(file: IO[bytes], read: Callable[[], Iterable[list[Line]]], keys: Iterable[str]) -> int:
+    """Reads the lines twice: first for their types, so that no message is padded with a key that none has."""
+    types: ColumnTypes = dict.fromkeys(keys, pa.null())
+    for lines in read():
+        add_types(types, infer_types(lines))
+    schema = input_schema(types)
+
+    def table(lines: list[Line]) -> pa.Table:
+        return pa.table([conform([line.get(field.name) for line in lines], field) for field in schema], schema=schema)
+
+    return _write_parquet(file, map(table, itertools.chain([[]], read())))
 
 
 def _encode(line: Line) -> bytes:

@@ -1,22 +1,36 @@
-"""`_manifest.json`: what a job is, fixed before its first row runs. This is stored format 1."""
+"""`_manifest.json`: what a job is, fixed before its first row runs. This is stored format 2."""
 
 import base64
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from importlib import metadata
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from draftline import __version__
 from draftline.configs import JobConfig
+from draftline.configs.step import StepRules
 from draftline.errors import RefusedError
 from draftline.pipelines.input.rows import Source
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Format 1 had none of these settings. These values do what it did.
+FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
+    "input": {
+        "context_column": None,
+        "tools_column": None,
+        "chat_template_kwargs_column": None,
+        "special_tokens": "parse",
+        "final_assistant": "reply",
+        "truncation": "tokens",
+    },
+    "decoding": {"constrain_reasoning": True},
+}
 _LIBRARIES = ("torch", "transformers", "tokenizers", "ray", "pyarrow", "numba", "vllm")
 _SECRET_KEY = re.compile(r"(^|[_-])(token|secret|password|key|credentials?|authorization)$", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\S*=\S*$")
@@ -77,6 +91,9 @@ class Plan(_Stored):
     def columns(self) -> pa.Schema:
         return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.input_schema)))
 
+    def with_columns(self, schema: pa.Schema) -> "Plan":
+        return self.model_copy(update={"input_schema": encode_schema(schema)})
+
 
 class Manifest(_Stored):
     format_version: int
@@ -88,22 +105,41 @@ class Manifest(_Stored):
     settings: dict[str, Any]
     versions: dict[str, str]
     plan: Plan
+    """All steps of a recipe cut the source rows alike, so a row's descendants have its part's number."""
+    step: StepRules | None = None
+    path: tuple[str, ...] = ()
+    """The steps that this step's rows came through."""
 
     @property
+    def name(self) -> str:
+        return self.step.name if self.step else ""
+
+    def reads_batch(self, unit: Unit) -> bool:
+        """Whether the unit's prompts and settings are those of OpenAI Batch requests."""
+        own_prompts = self.path and self.config.input.template is not None
+        return self.plan.files[unit.file].format == "openai-batch" and not own_prompts
+
+    @cached_property
     def config(self) -> JobConfig:
         """The job's settings, with the backend, the dtype and a hub model's commit resolved."""
-        return JobConfig.parse(self.settings)
+        old = FORMAT_1_SETTINGS if self.format_version == 1 else {}
+        return JobConfig.parse(self.settings | {name: old[name] | self.settings.get(name, {}) for name in old})
 
-    @classmethod
-    def from_bytes(cls, data: bytes, where: str) -> "Manifest":
-        try:
-            stored = json.loads(data)
-            version = stored.get("format_version") if isinstance(stored, dict) else None
-            if isinstance(version, int) and version > FORMAT_VERSION:
-                raise RefusedError(f"{where} has format version {version}, which needs a newer Draftline; upgrade it")
-            return cls.model_validate(stored)
-        except (json.JSONDecodeError, UnicodeError, ValidationError):
-            raise RefusedError(f"{where} is damaged or is not Draftline's; restore it, or use another folder") from None
+
+class RecipeManifest(_Stored):
+    format_version: int
+    steps: Sequence[Manifest] = Field(min_length=1)
+
+
+def parse_manifest(data: bytes, where: str) -> Manifest | RecipeManifest:
+    try:
+        stored = json.loads(data)
+        version = stored.get("format_version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise RefusedError(f"{where} has format version {version}, which needs a newer Draftline; upgrade it")
+        return (RecipeManifest if version and "steps" in stored else Manifest).model_validate(stored)
+    except (json.JSONDecodeError, UnicodeError, ValidationError):
+        raise RefusedError(f"{where} is damaged or is not Draftline's; restore it, or use another folder") from None
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -111,7 +147,7 @@ def encode_schema(schema: pa.Schema) -> str:
 
 
 def storable_settings(config: JobConfig) -> dict[str, Any]:
-    settings = config.model_dump(mode="json", exclude={"serve"})
+    settings = config.model_dump(mode="json", exclude={"serve", "steps"})
     settings["engine"]["vllm_args"] = _redact(settings["engine"]["vllm_args"])
     return settings
 

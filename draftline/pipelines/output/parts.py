@@ -1,34 +1,23 @@
-"""The Parquet parts: their columns, and the totals that each carries in its footer."""
+"""The Parquet parts, and the totals that each carries in its footer."""
 
-import io
+import json
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from draftline.decoding.types import Result
+from draftline.engine.arrow_records import record_values
+from draftline.pipelines.input.schema import json_columns
 
-_CANDIDATE_COLUMNS = pa.schema(
-    {
-        "id": pa.string(),
-        "index": pa.int32(),
-        "text": pa.string(),
-        "token_ids": pa.list_(pa.int32()),
-        "token_logprobs": pa.list_(pa.float32()),
-        "sampling_logprobs": pa.list_(pa.float32()),
-        "logprob": pa.float64(),
-        "score": pa.float64(),
-        "finish_reason": pa.string(),
-        "prompt_token_ids": pa.list_(pa.int32()),
-        "prompt_logprobs": pa.list_(pa.float32()),
-        "top_token_ids": pa.list_(pa.list_(pa.int32())),
-        "top_logprobs": pa.list_(pa.list_(pa.float32())),
-    }
-)
-CANDIDATE_COLUMNS = tuple(_CANDIDATE_COLUMNS.names)
+EXPRESSION_ERROR = "expression_error"
+"""The one error that a candidate can have while its siblings stay sound."""
 _FOOTER_KEY = b"draftline"
+_COUNTERS = ("errors", "finish_reasons")
 
 
 class Totals(BaseModel):
@@ -41,63 +30,66 @@ class Totals(BaseModel):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     verified_steps: int = 0
+    # The rest count output rows.
+    finish_reasons: dict[str, int] = {}
+    kept: int = 0
+    reused: int = 0
+    expression_errors: int = 0
 
     @property
     def failed(self) -> int:
         return sum(self.errors.values())
 
     def __add__(self, other: "Totals") -> "Totals":
-        sums = {name: value + getattr(other, name) for name, value in self if name != "errors"}
-        return Totals(errors=Counter(self.errors) + Counter(other.errors), **sums)
+        sums = {name: value + getattr(other, name) for name, value in self if name not in _COUNTERS}
+        counts = {name: Counter(getattr(self, name)) + Counter(getattr(other, name)) for name in _COUNTERS}
+        return Totals(**sums, **counts)
 
     @classmethod
-    def of(cls, results: Sequence[Result]) -> "Totals":
-        candidates = [candidate for result in results for candidate in result.candidates]
+    def of(cls, part: pa.Table) -> "Totals":
+        """All that a part's rows tell, which leaves out speculation and reuse."""
+        first = pc.equal(part["index"], 0).to_numpy()
+        sound = pc.is_null(part["error_code"]).to_numpy()
+        has_sound = np.bincount(np.cumsum(first) - 1, sound) > 0
+        generated = pc.not_equal(part["finish_reason"], "scored")
         return cls(
-            rows=len(results),
-            errors=Counter(result.error_code for result in results if result.error_code),
-            prompt_tokens=sum(len(result.candidates[0].prompt_token_ids) for result in results if result.candidates),
-            generated_tokens=sum(len(each.token_ids) for each in candidates if each.finish_reason != "scored"),
-            drafted_tokens=sum(result.drafted_tokens for result in results),
-            accepted_tokens=sum(result.accepted_tokens for result in results),
-            verified_steps=sum(result.verified_steps for result in results),
+            rows=int(first.sum()),
+            errors=_counts(part["error_code"].filter(first).filter(~has_sound)),
+            prompt_tokens=_total(pc.list_value_length(part["prompt_token_ids"]).filter(first)),
+            generated_tokens=_total(pc.list_value_length(part["token_ids"]).filter(generated)),
+            finish_reasons=_counts(part["finish_reason"]),
+            kept=_total(part["kept"]) if "kept" in part.column_names else int(sound.sum()),
+            expression_errors=_total(pc.equal(part["error_code"], EXPRESSION_ERROR)),
         )
-
-    def without_errors(self) -> "Totals":
-        return self.model_copy(update={"rows": self.rows - self.failed, "errors": {}})
 
 
 class Footer(BaseModel):
     job_id: str
     unit: int
     totals: Totals
-
-
-def results_table(results: Sequence[Result], inputs: pa.StructArray) -> pa.Table:
-    """One row for each candidate or error. `inputs` has one entry for each result."""
-    owners, rows = [], []
-    for position, result in enumerate(results):
-        failure = {"id": result.id, "index": 0, "finish_reason": "error"}
-        for row in [failure] if result.error_code else map(vars, result.candidates):
-            owners.append(position)
-            rows.append(row)
-    columns = {field.name: pa.array([row.get(field.name) for row in rows], field.type) for field in _CANDIDATE_COLUMNS}
-    for name in ("error_code", "error_message"):
-        columns[name] = pa.array([_storable(getattr(results[position], name)) for position in owners], pa.string())
-    return pa.table(columns | {"input": inputs.take(pa.array(owners, pa.int64()))})
+    started: float = 0.0
+    ended: float = 0.0
+    """When the part was under way, in seconds since the epoch. Format 1 has neither."""
+    digest: str = ""
+    """Of what a step's part hands on to later steps."""
+    parent_digest: str = ""
+    """That of the part which these rows came from. Once it differs, this part is out of date."""
 
 
 def encode_part(table: pa.Table, footer: Footer) -> bytes:
-    sink = io.BytesIO()
+    sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, table.schema, compression="zstd", write_page_checksum=True) as writer:
         writer.write_table(table)
         writer.add_key_value_metadata({_FOOTER_KEY: footer.model_dump_json()})
-    return sink.getvalue()
+    return bytes(sink.getvalue())
 
 
 def decode_part(data: bytes, columns: Sequence[str] | None = None) -> pa.Table:
     part = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-    return part.read(columns, use_threads=False).replace_schema_metadata()
+    table = part.read(columns, use_threads=False).replace_schema_metadata()
+    if len(table) != part.metadata.num_rows:
+        raise pa.ArrowInvalid("it holds fewer rows than its footer says")
+    return table
 
 
 def decode_footer(tail: bytes) -> Footer | None:
@@ -108,6 +100,23 @@ def decode_footer(tail: bytes) -> Footer | None:
         return None
 
 
-def _storable(message: str | None) -> str | None:
-    """A message may quote text that is not valid Unicode."""
-    return message and message.encode(errors="backslashreplace").decode()
+class _Exact(dict[str, Any]):
+    """An object from JSON text. Its nulls are its own, where a struct's may be padding for other rows' keys."""
+
+
+def input_values(inputs: pa.Array | pa.ChunkedArray, schema: pa.Schema) -> list[dict[str, Any]]:
+    """An `input` column's records, with JSON text turned back into its value. One that was never parsed is empty."""
+    records = [record or {} for record in record_values(inputs)]
+    for name in json_columns(schema):
+        for record in records:
+            if record.get(name) is not None:
+                record[name] = json.loads(record[name], object_hook=_Exact)
+    return records
+
+
+def _counts(column: pa.ChunkedArray) -> dict[str, int]:
+    return {each["values"]: each["counts"] for each in pc.value_counts(column).to_pylist()}
+
+
+def _total(column: pa.ChunkedArray) -> int:
+    return int(pc.sum(column).as_py() or 0)

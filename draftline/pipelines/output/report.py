@@ -1,16 +1,25 @@
 """Where a job stands: what `status` prints and `run_job` returns."""
 
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
 from typing import Any, Literal
 
 from draftline.pipelines.output.folder import Inventory, OutputFolder
+from draftline.pipelines.output.job_output import JobOutput
 from draftline.pipelines.output.parts import Totals
+
+_CUT_OFF_SHARE_TO_WARN = 0.1
 
 
 @dataclass(frozen=True)
 class JobReport:
-    """`rows_*` count input rows, and `rows_done` includes the failed ones."""
+    """`rows_total`, `rows_done` and `rows_failed` count input rows, and `rows_done` includes the failed ones.
+
+    A recipe's `rows_total` and `rows_done` count source rows, its `rows_kept` is the last step's, and the other
+    figures are sums over its `steps`.
+    """
 
     output: str
     state: Literal["complete", "incomplete"]
@@ -26,23 +35,55 @@ class JobReport:
     accepted_tokens: int
     tokens_per_step: float | None
     problems: list[str]
-    seconds: float = 0.0
-    """How long this run generated, start-up aside."""
+    seconds: float = field(default=0.0, compare=False)
+    """How long parts were under way, over all runs. Start-up and pauses are left out."""
+    finish_reasons: dict[str, int] = field(default_factory=dict)
+    rows_kept: int = 0
+    reused_candidates: int = 0
+    warnings: list[str] = field(default_factory=list)
+    steps: dict[str, "JobReport"] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, folder: OutputFolder, inventory: Inventory, seconds: float = 0.0) -> "JobReport":
-        totals = sum(inventory.done.values(), Totals())
-        problems = [f"{unit.part_name} is damaged; running the job again replaces it" for unit in inventory.damaged]
-        problems += [f"{name} is not part of this job; move it away" for name in inventory.foreign]
+    def of(cls, folder: OutputFolder, inventory: Inventory) -> "JobReport":
+        return cls.of_output(JobOutput(folder.location, (folder,)), [inventory])
+
+    @classmethod
+    def of_output(cls, output: JobOutput, inventories: Sequence[Inventory]) -> "JobReport":
+        steps: dict[str, JobReport] = {}
+        for folder, inventory, seconds in zip(output.folders, inventories, _seconds(inventories), strict=True):
+            report = cls._of_parts(str(folder.location), [inventory], seconds)
+            total, path = folder.manifest.plan.rows_total, folder.manifest.path
+            if path:  # its rows are known only as the earlier step keeps them
+                total = steps[path[-1]].rows_kept if path[-1] in steps else report.rows_done
+            steps[folder.manifest.name] = replace(report, rows_total=total)
+        *_, last = steps.values()
+        if not output.is_recipe:
+            return last
+        through = [unit for unit in inventories[0].done if all(unit in each.done for each in inventories)]
+        return replace(
+            cls._of_parts(str(output.location), inventories, sum(step.seconds for step in steps.values())),
+            rows_total=output.folders[0].manifest.plan.rows_total,
+            rows_done=sum(unit.rows for unit in through),
+            rows_kept=last.rows_kept,
+            problems=[f"{name}/{problem}" for name, step in steps.items() for problem in step.problems],
+            warnings=[f"{name}: {warning}" for name, step in steps.items() for warning in step.warnings],
+            steps=steps,
+        )
+
+    @classmethod
+    def _of_parts(cls, output: str, inventories: Sequence[Inventory], seconds: float) -> "JobReport":
+        totals = sum((each.totals() for each in inventories), Totals())
+        done, missing = (sum(len(getattr(each, name)) for each in inventories) for name in ("done", "missing"))
+        problems = [problem for each in inventories for problem in _problems(each)]
         return cls(
-            output=str(folder.location),
-            state="incomplete" if inventory.missing or problems else "complete",
-            rows_total=folder.manifest.plan.rows_total,
+            output=output,
+            state="incomplete" if missing or problems else "complete",
+            rows_total=totals.rows,
             rows_done=totals.rows,
             rows_failed=totals.failed,
             errors=totals.errors,
-            parts_total=len(inventory.done) + len(inventory.missing),
-            parts_done=len(inventory.done),
+            parts_total=done + missing,
+            parts_done=done,
             prompt_tokens=totals.prompt_tokens,
             generated_tokens=totals.generated_tokens,
             drafted_tokens=totals.drafted_tokens,
@@ -50,26 +91,105 @@ class JobReport:
             tokens_per_step=totals.generated_tokens / totals.verified_steps if totals.verified_steps else None,
             problems=problems,
             seconds=seconds,
+            finish_reasons=totals.finish_reasons,
+            rows_kept=totals.kept,
+            reused_candidates=totals.reused,
+            warnings=list(_warnings(totals)),
         )
 
+    @property
+    def candidates(self) -> int:
+        return sum(count for reason, count in self.finish_reasons.items() if reason != "error")
+
     def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "seconds"}
+        values = asdict(replace(self, steps={}))
+        del values["steps"]
+        return values | ({"steps": {name: step.as_dict() for name, step in self.steps.items()}} if self.steps else {})
 
     def describe(self) -> str:
-        failures = ", ".join(f"{count:,} {code}" for code, count in sorted(self.errors.items()))
         lines = [
             f"{self.state.capitalize()}: {self.output}",
             f"  rows     {self.rows_done:,} of {self.rows_total:,} done, {self.rows_failed:,} failed"
-            + (f" ({failures})" if failures else ""),
+            + (f" ({_listed(self.errors)})" if self.errors else ""),
+            *(f"  step     {name}: {step._funnel()}" for name, step in self.steps.items()),
             f"  parts    {self.parts_done:,} of {self.parts_total:,}",
             f"  tokens   {self.prompt_tokens:,} in prompts, {self.generated_tokens:,} generated",
         ]
+        if self.finish_reasons and not self.steps:
+            lines.append(f"  endings  {_listed(self.finish_reasons)}")
         if self.drafted_tokens:
             per_step = f", {self.tokens_per_step:.2f} tokens per step" if self.tokens_per_step else ""
             lines.append(f"  drafts   {self.drafted_tokens:,} drafted, {self.accepted_tokens:,} accepted{per_step}")
+        if self.reused_candidates:
+            lines.append(f"  reused   {self.reused_candidates:,} of {self.candidates:,} candidates")
+        if self.seconds:
+            lines.append(f"  time     {self.speed()}")
+        lines += [f"  warning  {warning}" for warning in self.warnings]
         return "\n".join(lines + [f"  problem  {problem}" for problem in self.problems])
 
+    def speed(self) -> str:
+        """Copied tokens cost nothing, so a job that reused any is given no token rate."""
+        rows = self.rows_done / self.seconds
+        rates = [duration(self.seconds), f"{rows:,.0f} rows/s" if rows >= 100 else f"{rows:.3g} rows/s"]
+        if self.generated_tokens and not self.reused_candidates:
+            rates.append(f"{self.generated_tokens / self.seconds:,.0f} tokens/s")
+        return ", ".join(rates)
 
-def read_report(output: str | os.PathLike[str]) -> JobReport:
-    folder = OutputFolder.open(output)
-    return JobReport.of(folder, folder.inventory())
+    def _funnel(self) -> str:
+        failed = f", {self.rows_failed:,} failed" if self.rows_failed else ""
+        return f"{self.rows_done:,} rows{failed}, {self.candidates:,} candidates, {self.rows_kept:,} kept"
+
+
+def read_report(output: str | os.PathLike[str], *, verify: bool = False) -> JobReport:
+    whole, step = JobOutput.open(output)
+    report = JobReport.of_output(whole, whole.inventories(verify=verify))
+    return report.steps[step.manifest.name] if step else report
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def _seconds(inventories: Sequence[Inventory]) -> list[float]:
+    """Each step's time. Steps that share a model overlap, so each moment is split among the parts under way."""
+    events = sorted(
+        event
+        for step, inventory in enumerate(inventories)
+        for footer in inventory.done.values()
+        if footer.ended > footer.started
+        for event in ((footer.started, step, 1), (footer.ended, step, -1))
+    )
+    seconds, under_way, before = [0.0] * len(inventories), [0] * len(inventories), 0.0
+    for moment, step, change in events:
+        if parts := sum(under_way):
+            seconds = [had + (moment - before) * own / parts for had, own in zip(seconds, under_way, strict=True)]
+        under_way[step] += change
+        before = moment
+    return seconds
+
+
+def _problems(inventory: Inventory) -> Iterable[str]:
+    again = "again with --verify" if inventory.verified else "again"
+    yield from (f"{unit.part_name} is damaged; running the job {again} replaces it" for unit in inventory.damaged)
+    yield from (f"{name} is not part of this job; move it away" for name in inventory.foreign)
+
+
+def _warnings(totals: Totals) -> Iterable[str]:
+    cut_off = totals.finish_reasons.get("length", 0)
+    replies = cut_off + totals.finish_reasons.get("stop", 0)
+    if cut_off and cut_off >= _CUT_OFF_SHARE_TO_WARN * replies:
+        yield (
+            f"{cut_off:,} of {replies:,} replies ({cut_off / replies:.0%}) were cut off; raise decoding.max_tokens, "
+            "and --reuse copies the others"
+        )
+    if totals.expression_errors:
+        yield (
+            f"columns or keep failed on {totals.expression_errors:,} candidate(s), which were not kept; "
+            "their error_message says why, and TRY_CAST gives null in place of an error"
+        )
+    if totals.rows > totals.failed and not totals.kept:
+        yield "no candidate was kept"
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))

@@ -1,0 +1,112 @@
+"""A step's rows: the input's, or the candidates that an earlier step kept."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from draftline.actors.worker_rows import Row
+from draftline.configs.recipe import Step
+from draftline.configs.step import StepRules
+from draftline.engine.records import RecordRules
+from draftline.errors import RowError
+from draftline.pipelines.input.rows import RowReader, Source
+from draftline.pipelines.input.template import Template
+from draftline.pipelines.output.conversation import split_conversation
+from draftline.pipelines.output.parts import input_values
+from draftline.pipelines.recipe.columns import carried_columns
+
+_NO_TEMPLATE = {"template": None}
+
+
+@dataclass(frozen=True)
+class UnitRows:
+    """Some rows for the engine, each with its `input` and its source row's id."""
+
+    rows: list[Row]
+    inputs: pa.StructArray
+    root_ids: pa.Array
+
+
+def parent_columns(parent: StepRules) -> list[str]:
+    """What `StepRows.from_parent` reads of the earlier step's part."""
+    return [*carried_columns(parent), "input", "root_id", "kept"]
+
+
+def child_schema(parent: StepRules, parent_input: pa.Schema, parent_output: pa.Schema) -> pa.Schema:
+    """A later step's `input` holds the source row's columns, then one struct for each step on its path."""
+    fields = [parent_output.field(name) for name in carried_columns(parent)]
+    return parent_input.append(pa.field(parent.name, pa.struct(fields)))
+
+
+def templates_of(step: Step) -> dict[str, str]:
+    """The texts that `StepRows` renders, by the setting's name."""
+    template, continuations = step.config.input.template, step.rules.continuations if step.rules else None
+    texts = {} if template is None else {"template": template}
+    return texts | {f"continuations[{number}]": text for number, text in enumerate(continuations or [])}
+
+
+class StepRows:
+    def __init__(self, step: Step, schema: pa.Schema) -> None:
+        """`schema` is that of the step's `input`."""
+        self._step, self._schema = step, schema
+        templates = {name: Template(text, name, needs_column=False) for name, text in templates_of(step).items()}
+        self._template = templates.pop("template", None)
+        self._continuations = list(templates.values())
+        config = step.config
+        if step.path and self._template:  # it may be the same for every row, and may continue a conversation
+            self._reader = RowReader(config.model_copy(update={"input": config.input.model_copy(update=_NO_TEMPLATE)}))
+            self._reader.rules = RecordRules(config.input, config.decoding, partial(self._prompt, self._template))
+        else:
+            self._reader = RowReader(config)
+
+    def from_input(self, source: Source, start: int, chunk: pa.Table) -> UnitRows:
+        rows, inputs = self._reader.read(source, start, chunk, self._schema)
+        for row, values in zip(rows, input_values(inputs, self._schema), strict=True) if self._continuations else ():
+            self._continue(row, values)
+        return UnitRows(rows, inputs, pa.array([row.id for row in rows], pa.string()))
+
+    def from_parent(self, source: Source, part: pa.Table) -> UnitRows:
+        """`source` is the file that the source rows came from."""
+        kept, parent = part.filter(part["kept"]), self._step.path[-1]
+        carried = [kept[field.name].combine_chunks() for field in self._schema.field(parent).type]
+        columns = [
+            *kept["input"].combine_chunks().flatten(),
+            pa.StructArray.from_arrays(carried, self._schema.field(parent).type.names),
+        ]
+        fields = [field.remove_metadata() for field in self._schema]
+        typed = [column.cast(field.type) for column, field in zip(columns, fields, strict=True)]
+        inputs = pa.StructArray.from_arrays(typed, fields=fields)
+        ids = pc.binary_join_element_wise(kept["id"], kept["index"].cast(pa.string()), "/").to_pylist()
+        if self._template or source.format != "openai-batch":
+            source = replace(source, format="dataset")
+        rows, row_bytes = [], inputs.nbytes // max(1, len(inputs))
+        for row_id, values in zip(ids, input_values(inputs, self._schema), strict=True):
+            row = Row(row_id, f"row {row_id!r}", self._step.config.decoding, nbytes=row_bytes)
+            # A source row's own decoding settings are for the steps that read the input.
+            self._reader.fill(row, values | {"decoding": None}, source)
+            self._continue(row, values)
+            rows.append(row)
+        return UnitRows(rows, inputs, kept["root_id"].combine_chunks())
+
+    def _prompt(self, template: Template, values: Mapping[str, Any]) -> Any:
+        text, rules = template.render(values), self._step.rules
+        if not (rules and rules.history):
+            return text
+        if values[rules.history]["prompt_messages"] is None:
+            raise RowError("invalid_row", f"step {rules.history} gave this row no chat template, so it has no history")
+        continues = self._step.config.input.final_assistant == "continue"
+        earlier, reply = split_conversation(values[rules.history] | {"reasoning": None}, continues=continues)
+        if rules.system is not None and earlier[0]["role"] == "system":
+            del earlier[0]  # the encoder puts this step's in its place
+        return [*earlier, reply, {"role": "user", "content": text}]
+
+    def _continue(self, row: Row, values: Mapping[str, Any]) -> None:
+        if self._continuations and not row.error:
+            try:
+                row.continuation = [template.render(values) for template in self._continuations]
+            except RowError as error:
+                row.error = error
