@@ -54,8 +54,8 @@ class ChatOptions:
         """These options with a row's own on top, which are parsed and checked. Raises `RowError`."""
         own = own.checked()
         given = {name: value for name, value in vars(own).items() if value is not None}
-        kwargs = (self.chat_template_kwargs or {}) | (own.chat_template_kwargs or {})
-        return replace(self, **given | {"chat_template_kwargs": kwargs})
+        given["chat_template_kwargs"] = (self.chat_template_kwargs or {}) | (own.chat_template_kwargs or {})
+        return replace(self, **given)
 
     def checked(self) -> "ChatOptions":
         for name, values in _VALUES.items():

@@ -5,13 +5,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from draftline.decoding.stops import Stops, TextStream
 from draftline.decoding.types import Candidate, Request, Result, ToolCall
 from draftline.engine.chat.formats import BARE_CALLS, Field, ReplyFormat
 from draftline.engine.chat.options import definition
 from draftline.models.checkpoint import Checkpoint
+
+_T = TypeVar("_T")
 
 _NO_ANCHOR = {"start_anchor_pattern": r"\A"}
 _TEXT: Field = {"content": "text", "content_args": {"strip": False}}
@@ -40,13 +42,12 @@ class ReplyParser:
         candidates = result.candidates
         if (rules := self._rules(request)) is not None:
             candidates = [_with_parts(candidate, rules) for candidate in candidates]
-        kept = {"candidates": candidates, "prompt_messages": request.prompt_messages, "notes": request.notes}
-        return Result(**vars(result) | kept)  # `replace` would expand the top tokens
+        return _replace(result, candidates=candidates, prompt_messages=request.prompt_messages, notes=request.notes)
 
     def stream(self, request: Request) -> "ReplyStream | None":
         """For one candidate of `request`. None where the text is all content."""
         rules = self._rules(request)
-        return rules and ReplyStream(rules)
+        return ReplyStream(rules) if rules else None
 
     @cached_property
     def _format(self) -> ReplyFormat:
@@ -183,8 +184,13 @@ class _Joiner:
 
 def _with_parts(candidate: Candidate, rules: _Rules) -> Candidate:
     parts = ReplyStream(rules).push(candidate.token_ids, candidate.finish_reason)
-    parsed = {"reasoning": parts.reasoning or None, "content": parts.content, "tool_calls": parts.tool_calls or None}
-    return Candidate(**vars(candidate) | parsed)
+    reasoning, calls = parts.reasoning or None, parts.tool_calls or None
+    return _replace(candidate, reasoning=reasoning, content=parts.content, tool_calls=calls)
+
+
+def _replace(value: _T, **changes: Any) -> _T:
+    """`dataclasses.replace` would read the top tokens, which turns their arrays into lists."""
+    return type(value)(**vars(value) | changes)
 
 
 def _as_text(spec: Field) -> Field:
@@ -205,13 +211,13 @@ def _opening(spec: Field) -> str:
     return str(spec.get("open_pattern") or "|".join(map(re.escape, literals)))
 
 
-def _parse_calls(written: str, spec: Field, tools: list[dict[str, Any]] | None) -> list[ToolCall]:
+def _parse_calls(written: str, spec: Field, tools: list[Any] | None) -> list[ToolCall]:
     """Empty unless every call in `written` is well formed."""
     from transformers.utils.chat_parsing import parse_response
 
     template = _NO_ANCHOR | {"fields": {"tool_calls": {**spec, "repeats": False}}}
     try:
-        found = parse_response(written, template, prefix="", tools=tools).get("tool_calls")
+        found = parse_response(written, template, prefix="", tools=tools)["tool_calls"]
         calls = [_tool_call(definition(call)) for call in (found if isinstance(found, list) else [found])]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return []

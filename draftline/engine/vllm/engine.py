@@ -41,7 +41,7 @@ class VllmEngine:
     def add(self, request: Request) -> None:
         self._check(request)
         matcher = self._checker.matcher(request)
-        guide = matcher and Guide(matcher, constraint_of(request, self._checker.grammars))
+        guide = Guide(matcher, constraint_of(request, self._checker.grammars)) if matcher else None
         row = self._rows[request] = Tracks(request, self._checkpoint, self._client.max_length, guide)
         try:
             for track in row.tracks:
