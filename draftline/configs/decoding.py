@@ -10,8 +10,6 @@ from draftline.configs.limits import MAX_DRAFT_TOKENS, MAX_TOP_LOGPROBS, check_l
 from draftline.configs.section import Section
 from draftline.errors import RefusedError, shortened
 
-__all__ = ["MAX_DRAFT_TOKENS", "MAX_TOP_LOGPROBS", "DecodingConfig"]
-
 _CONSTRAINTS = ("json_schema", "regex", "choices")
 _NOT_FOR_STRATEGY = {
     "sample": ("num_beams", "early_stopping"),

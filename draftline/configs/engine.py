@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from draftline.configs.decoding import MAX_DRAFT_TOKENS
+from draftline.configs.limits import MAX_DRAFT_TOKENS
 from draftline.configs.section import Section
 
 

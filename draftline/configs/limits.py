@@ -32,7 +32,8 @@ LIMITS = {
     "top_logprobs": Limit(value=MAX_TOP_LOGPROBS),
     "prompt_lookup_num_tokens": Limit(value=MAX_DRAFT_TOKENS),
     "no_repeat_ngram_size": Limit(value=256),
-    "seed": Limit(value=10**100),
+    # Any size would do for these, but Python cannot write a far longer integer as text.
+    **dict.fromkeys(("seed", "max_tokens", "min_tokens", "max_thinking_tokens"), Limit(value=10**100)),
     "logit_bias": Limit(entries=65_536),
     "stop": Limit(entries=1_024, entry_length=1_024),
     "stop_token_sequences": Limit(entries=1_024, entry_length=1_024),

@@ -44,12 +44,3 @@ class RequestChecker:
         if request not in self._prepared:
             self.prepare(request)
         return self._prepared.pop(request)
-
-
-def checked_matcher(decoding: DecodingConfig, checkpoint: Checkpoint, grammars: Grammars) -> Matcher | None:
-    """The start of a row's grammar, held from the first token. `RequestChecker` replaces it."""
-    try:
-        check_decoding(decoding, checkpoint)
-        return grammars.start(Request("", [], decoding.model_copy(update={"constrain_reasoning": True})))
-    except RefusedError as error:
-        raise RowError.invalid(error) from None

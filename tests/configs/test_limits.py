@@ -85,5 +85,5 @@ def test_a_row_error_keeps_the_start_and_the_end_of_a_long_message():
 def test_the_manual_states_every_limit():
     manual = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     for field, limit in LIMITS.items():
-        row = re.search(rf"^\| `{field}` \|.*", manual, re.MULTILINE)[0]
+        row = re.search(rf"^\| [^|]*`{field}`.*", manual, re.MULTILINE)[0]
         assert all(f"{value:,}" in row for value in limit if value is not None and value < 10**9), row

@@ -13,7 +13,7 @@ from draftline.decoding.stops import Stops
 from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result
 from draftline.errors import RowError
 
-Outcome = dict[Sequence, list[Extension]]
+Successors = dict[Sequence, list[Extension]]
 """Each listed sequence is replaced by its extensions: none ends it, and several fork it."""
 
 
@@ -43,7 +43,7 @@ class Strategy(ABC):
         """Queries for the output, given logits up to position `end` (exclusive) and then at each draft."""
 
     @abstractmethod
-    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Outcome: ...
+    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Successors: ...
 
     def draft_room(self, sequence: Sequence) -> int:
         """How many drafts could be of use."""
@@ -63,7 +63,7 @@ class Strategy(ABC):
         ]
         return queries + self._ask(sequence, end, drafts) if end >= self.prompt_length else queries
 
-    def extend(self, sequence: Sequence, end: int, answers: list[Query], drafts: list[int]) -> Outcome:
+    def extend(self, sequence: Sequence, end: int, answers: list[Query], drafts: list[int]) -> Successors:
         for_prompt = sum(answer.position < self.prompt_length - 1 for answer in answers)
         self._prompt_picks += [answer.pick() for answer in answers[:for_prompt]]
         if end <= self.prompt_length - 1 + len(sequence.picks):  # still reading the prompt, or catching up

@@ -10,7 +10,7 @@ from draftline.decoding.matcher import Matcher
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import Extension, Pick, Sequence
 from draftline.decoding.stops import Stops
-from draftline.decoding.strategies.base import Outcome, Strategy
+from draftline.decoding.strategies.base import Strategy, Successors
 from draftline.decoding.types import FinishReason, Request, length_normalised
 from draftline.errors import RowError
 
@@ -45,32 +45,32 @@ class BeamSearch(Strategy):
         query.width = self._considered
         return [query]
 
-    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Outcome:
+    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Successors:
         if answers[0].error:
             raise answers[0].error
         self._answers[sequence] = answers[0]
         sequence.parked = True
         if len(self._answers) < len(self.sequences):
             return {}
-        outcome, best_live = self._select()
+        successors, best_live = self._select()
         self._answers = {}
         if best_live is not None and self._can_improve(best_live, len(sequence.picks) + 1):
-            return outcome
+            return successors
         if not self._finished:
             raise RowError("no_token_allowed", "the bans and constraints together leave no beam that can go on")
         for index, finished in enumerate(self._finished[: self.decoding.n]):
             self._finish(index, finished.picks, finished.reason)
             self.counts["generated_tokens"] += len(finished.picks)
             self.counts["verified_steps"] += len(finished.picks)
-        return {beam: [] for beam in outcome}
+        return {beam: [] for beam in successors}
 
-    def _select(self) -> tuple[Outcome, float | None]:
+    def _select(self) -> tuple[Successors, float | None]:
         """Rank all continuations of all beams. Gives the survivors, and the best one's summed log-probability."""
         beams = self.sequences
         totals = np.array([self._answers[beam].processed_logprobs[: self._considered] for beam in beams])
         totals += np.array([beam.processed_logprob for beam in beams])[:, None]
         best = np.argpartition(-totals, min(self._considered, totals.size) - 1, axis=None)[: self._considered]
-        outcome: Outcome = {beam: [] for beam in beams}
+        successors: Successors = {beam: [] for beam in beams}
         live: list[float] = []
         for rank, cell in enumerate(sorted(best.tolist(), key=lambda cell: (-totals.flat[cell], cell))):
             total = float(totals.flat[cell])
@@ -80,13 +80,13 @@ class BeamSearch(Strategy):
             pick = self._answers[beam].pick(cell % totals.shape[1])
             reason = self.stops.finish_reason(beam.output + array("i", [pick.token]))
             if reason is None:
-                outcome[beam].append(Extension([pick.token], [pick]))
+                successors[beam].append(Extension([pick.token], [pick]))
                 live.append(total)
             elif rank < self.width:
                 picks = [*beam.picks, pick]
                 self._finished.append(_Finished(self._score(total, len(picks)), picks, reason))
         self._finished = sorted(self._finished, key=lambda finished: -finished.score)[: self.width]
-        return outcome, live[0] if live else None
+        return successors, live[0] if live else None
 
     def _can_improve(self, best_live: float, length: int) -> bool:
         if len(self._finished) < self.width:

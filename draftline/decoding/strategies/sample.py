@@ -8,7 +8,7 @@ from draftline.decoding.noise import candidate_key
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import Extension, Sequence
 from draftline.decoding.stops import TextStream
-from draftline.decoding.strategies.base import Outcome, Strategy
+from draftline.decoding.strategies.base import Strategy, Successors
 from draftline.decoding.types import Delta
 
 
@@ -43,7 +43,7 @@ class Sampling(Strategy):
                 queries[-1].key = self._keys[index]
         return queries
 
-    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Outcome:
+    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Successors:
         if sequence.picks:
             children = [self._verify(sequence, sequence.index, answers, drafts)]
         else:

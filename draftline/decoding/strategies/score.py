@@ -4,7 +4,7 @@ from draftline.decoding.matcher import Matcher
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import Extension, Sequence
 from draftline.decoding.stops import Stops
-from draftline.decoding.strategies.base import Outcome, Strategy
+from draftline.decoding.strategies.base import Strategy, Successors
 from draftline.decoding.types import Request
 
 
@@ -29,7 +29,7 @@ class Scoring(Strategy):
             for position in range(last + len(sequence.picks), end)
         ]
 
-    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Outcome:
+    def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Successors:
         if not self._continuations:
             self._finish(0, self._prompt_picks, "scored")
             return {sequence: []}

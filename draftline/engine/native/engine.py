@@ -14,11 +14,11 @@ from draftline.decoding.drafters.speculator import DecodeRow, Speculator
 from draftline.decoding.picking.picker import Picker
 from draftline.decoding.stops import Stops
 from draftline.decoding.strategies import STRATEGIES, Strategy
-from draftline.decoding.strategies.base import Outcome
+from draftline.decoding.strategies.base import Successors
 from draftline.decoding.types import Request, Result, Update
 from draftline.engine.checks import RequestChecker
 from draftline.engine.native.block_manager import BlockManager
-from draftline.engine.native.scheduler import Chunk, Scheduler
+from draftline.engine.native.scheduler import Scheduler, TokenChunk
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.runner import ForwardPass, ModelRunner
@@ -60,9 +60,12 @@ class NativeEngine:
         self._checker.prepare(request)
 
     def add(self, request: Request) -> None:
-        matcher = self._checker.matcher(request)
-        stops = Stops(request, self._parts.checkpoint)
-        self._scheduler.add(STRATEGIES[request.decoding.strategy](request, stops, matcher))
+        try:
+            matcher, stops = self._checker.matcher(request), Stops(request, self._parts.checkpoint)
+            strategy = STRATEGIES[request.decoding.strategy](request, stops, matcher)
+        except Exception as error:
+            raise RowError.of(error) from error
+        self._scheduler.add(strategy)
 
     def cancel(self, request: Request) -> None:
         strategy = self._scheduler.remove(request)
@@ -102,37 +105,38 @@ class NativeEngine:
         torch.cuda.empty_cache()
 
     def _step(self) -> list[Update]:
-        chunks = list(self._scheduler.schedule().values())
+        chunks = self._scheduler.schedule()
         if not chunks:
-            oldest = next(iter(self._scheduler.running.values()))
-            return [self._report(oldest, self._scheduler.too_large(max(len(s.tokens) for s in oldest.sequences)))]
+            return [self._report(*self._scheduler.stuck())]
         self._blocks.begin_step()
         self._draft(chunks)
         errors: dict[Strategy, RowError] = {}
         result = self._run(chunks, errors)
-        outcomes = [self._extend(chunk, errors) for chunk in chunks]
+        all_successors = [self._extend(chunk, errors) for chunk in chunks]
         self._runner.accept(result, [chunk.accepted for chunk in chunks])
-        self._commit(chunks, outcomes)
+        self._commit(chunks, all_successors)
         self._counts["steps"] += 1
         strategies = dict.fromkeys(chunk.strategy for chunk in chunks)
         return [self._report(s, errors.get(s)) for s in strategies if s in errors or s.deltas or not s.sequences]
 
-    def _draft(self, chunks: list[Chunk]) -> None:
+    def _draft(self, chunks: list[TokenChunk]) -> None:
         rows = [DecodeRow(c.strategy, c.sequence, c.span([])) for c in chunks if c.start == len(c.sequence.tokens) - 1]
         drafts = self._speculator.propose(rows, sum(chunk.end - chunk.start for chunk in chunks), self._blocks.grow)
         for chunk in chunks:
             chunk.drafts = drafts.get(chunk.sequence, [])
 
-    def _run(self, chunks: list[Chunk], errors: dict[Strategy, RowError]) -> ForwardPass:
+    def _run(self, chunks: list[TokenChunk], errors: dict[Strategy, RowError]) -> ForwardPass:
         """One packed pass, then the answers to every strategy's queries."""
         started = time.perf_counter()
         result = self._runner.forward([chunk.span(chunk.drafts) for chunk in chunks])
         asked = []
         for chunk, offset in zip(chunks, result.batch.offsets.tolist(), strict=False):
+            if chunk.strategy in errors:  # each of its samples would fail alike, and perhaps slowly
+                continue
             try:
                 chunk.queries = chunk.strategy.ask(chunk.sequence, chunk.end, chunk.drafts)
-            except RowError as error:
-                errors[chunk.strategy] = error
+            except Exception as error:
+                errors[chunk.strategy] = RowError.of(error)
             asked += [(offset + query.position - chunk.start, query) for query in chunk.queries]
         requests = chain(self._scheduler.running, self._scheduler.waiting)
         first_tokens = (token for request in requests for token in request.prompt_token_ids[:1])
@@ -142,24 +146,24 @@ class NativeEngine:
             self._parts.cost.observe(len(asked), time.perf_counter() - started)
         return result
 
-    def _extend(self, chunk: Chunk, errors: dict[Strategy, RowError]) -> Outcome:
+    def _extend(self, chunk: TokenChunk, errors: dict[Strategy, RowError]) -> Successors:
         if chunk.strategy in errors:
             return {}
         try:
-            outcome = chunk.strategy.extend(chunk.sequence, chunk.end, chunk.queries, chunk.drafts)
-        except RowError as error:
-            errors[chunk.strategy] = error
+            successors = chunk.strategy.extend(chunk.sequence, chunk.end, chunk.queries, chunk.drafts)
+        except Exception as error:
+            errors[chunk.strategy] = RowError.of(error)
             return {}
-        if chunk.drafts and outcome[chunk.sequence]:
-            chunk.accepted = len(outcome[chunk.sequence][0].tokens) - 1
-        return outcome
+        if chunk.drafts and successors[chunk.sequence]:
+            chunk.accepted = len(successors[chunk.sequence][0].tokens) - 1
+        return successors
 
-    def _commit(self, chunks: list[Chunk], outcomes: list[Outcome]) -> None:
+    def _commit(self, chunks: list[TokenChunk], all_successors: list[Successors]) -> None:
         """Keep what was verified, fork a parent with several children, and release one with none."""
         for chunk in chunks:
             self._blocks.advance(chunk.sequence, chunk.end + chunk.accepted)
-        for chunk, outcome in zip(chunks, outcomes, strict=True):
-            for parent, extensions in outcome.items():
+        for chunk, successors in zip(chunks, all_successors, strict=True):
+            for parent, extensions in successors.items():
                 for extension in extensions[1:]:
                     child = parent.fork()
                     self._blocks.fork(parent, child)

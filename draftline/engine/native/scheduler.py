@@ -1,7 +1,13 @@
-"""Decides what runs in a step: first come, first served, and the youngest are preempted when the pool is full."""
+"""Decides what runs in a step.
 
-from collections.abc import Iterator
+Sequences stand in one line, in which callers take turns and each caller's rows keep their order. The front of the line
+gets the seats, and the back is preempted when the pool is full.
+"""
+
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
 
 from draftline.decoding.picking.query import Query
 from draftline.decoding.sequence import Sequence
@@ -13,7 +19,7 @@ from draftline.models.batch import Span
 
 
 @dataclass(slots=True)
-class Chunk:
+class TokenChunk:
     """Tokens `start` to `end` of a sequence, then its drafts."""
 
     strategy: Strategy
@@ -31,6 +37,35 @@ class Chunk:
         return Span(tokens, self.start, self.allocation.block_table, max(self.allocation.slot, 0), len(drafts))
 
 
+class _Place(NamedTuple):
+    """A sequence in the line."""
+
+    rank: int
+    """How many seats its caller fills ahead of it."""
+    strategy: Strategy
+    sequence: Sequence
+
+
+class _PrefillBudget:
+    """A step's prompt tokens. Up to half are kept for callers' first prompts that are short, which then need not wait
+    for a long one. Long ones go in order, so that each can reuse the prefix of the one before.
+    """
+
+    def __init__(self, tokens: int, starting: list[_Place]) -> None:
+        self._left = tokens
+        firsts = (place.sequence for place in starting if place.rank == 0)
+        self._short = {sequence for sequence in firsts if len(sequence.tokens) <= tokens // 2}
+        self._kept = min(sum(len(sequence.tokens) for sequence in self._short), tokens // 2)
+
+    def available(self, sequence: Sequence) -> int:
+        return self._left - (0 if sequence in self._short else self._kept)
+
+    def spend(self, sequence: Sequence, tokens: int) -> None:
+        self._left -= tokens
+        if sequence in self._short:
+            self._kept = max(self._kept - len(sequence.tokens), 0)
+
+
 class Scheduler:
     """The first sequence in line may take the whole pool, so every step makes progress or fails that one request."""
 
@@ -39,101 +74,147 @@ class Scheduler:
         self.waiting: dict[Request, Strategy] = {}
         self.preemptions = 0
         self.cached_prompt_tokens = 0
+        self._by_caller: dict[Hashable, dict[Request, Strategy]] = {}
         self._blocks = blocks
         self._max_sequences = max_sequences
         self._prefill_tokens = prefill_tokens
 
     def add(self, strategy: Strategy) -> None:
+        request = strategy.request
         if strategy.width > self._max_sequences:
             raise RowError(
                 "request_too_large",
                 f"the row needs {strategy.width} sequences at once, but engine.max_sequences is {self._max_sequences}",
+                {"sample": "n", "beam": "num_beams", "score": "continuation"}[request.decoding.strategy],
             )
         if strategy.prompt_length > self._blocks.pages.size * self._blocks.page_size:
-            raise self.too_large(strategy.prompt_length)
-        self.waiting[strategy.request] = strategy
+            raise self._too_large(strategy.prompt_length)
+        self.waiting[request] = self._by_caller.setdefault(request.caller, {})[request] = strategy
 
     def remove(self, request: Request) -> Strategy | None:
         strategy = self.running.pop(request, None) or self.waiting.pop(request, None)
-        for sequence in strategy.sequences if strategy else ():
+        if strategy is None:
+            return None
+        del self._by_caller[request.caller][request]
+        if not self._by_caller[request.caller]:
+            del self._by_caller[request.caller]
+        for sequence in strategy.sequences:
             self._blocks.release(sequence)
         return strategy
 
-    def too_large(self, tokens: int) -> RowError:
+    def schedule(self) -> list[TokenChunk]:
+        """The step's chunks, with their cache reserved. If there are none, see `stuck`."""
+        line = self._line()
+        seated = [place for place in line if not place.sequence.parked][: self._max_sequences]
+        victims = [place for place in line if place.sequence in self._blocks.allocations]  # taken from the end
+        starting = [place for place in seated if place.sequence not in self._blocks.allocations]
+        self._make_room(starting, victims)
+        budget = _PrefillBudget(self._prefill_tokens, starting)
+        chunks: list[TokenChunk] = []
+        if self._continue_running(seated, victims, budget, chunks):
+            self._start_waiting(starting, budget, chunks)
+        return chunks or self._run_alone(seated[0], victims)
+
+    def stuck(self) -> tuple[Strategy, RowError]:
+        """After an empty schedule: the request that does not fit even alone, and its error."""
+        first = next(place for place in self._line() if not place.sequence.parked)
+        return first.strategy, self._too_large(len(first.sequence.tokens))
+
+    def _line(self) -> list[_Place]:
+        """Of each caller, the rows that would fill the seats if it had them all."""
+        line = []
+        for strategies in self._by_caller.values():
+            filled = 0
+            for strategy in strategies.values():
+                if filled + strategy.width > self._max_sequences:
+                    break
+                sequences = sorted(strategy.sequences, key=attrgetter("parked"))
+                line += (_Place(rank, strategy, sequence) for rank, sequence in enumerate(sequences, filled))
+                filled += strategy.width
+        return sorted(line, key=attrgetter("rank"))  # stable, so the older caller wins a tie
+
+    def _continue_running(
+        self, seated: list[_Place], victims: list[_Place], budget: _PrefillBudget, chunks: list[TokenChunk]
+    ) -> bool:
+        """Schedule the sequences that are in the cache. False if the pool ran out."""
+        blocks, roomy = self._blocks, True
+        for place in seated:
+            sequence = place.sequence
+            allocation = blocks.allocations.get(sequence)
+            if allocation is None or (allocation.length < len(sequence.tokens) - 1 and budget.available(sequence) <= 0):
+                continue
+            while not blocks.reserve(sequence, len(sequence.tokens)):
+                if victims[-1] is place:
+                    return False
+                self._preempt(victims.pop())
+                roomy = False
+            chunks.append(self._chunk(place, budget, decoding=allocation.length == len(sequence.tokens) - 1))
+        return roomy
+
+    def _start_waiting(self, starting: list[_Place], budget: _PrefillBudget, chunks: list[TokenChunk]) -> None:
+        """Schedule new and preempted sequences, until one does not fit."""
+        for place in starting:
+            _, strategy, sequence = place
+            if budget.available(sequence) <= 0:
+                continue
+            if not self._blocks.start(sequence, strategy.first_wanted(sequence), _headroom(len(chunks), strategy)):
+                return
+            chunks.append(self._chunk(place, budget))
+
+    def _make_room(self, starting: list[_Place], victims: list[_Place]) -> None:
+        """Preempt what ranks behind the sequences that wait, so that no caller keeps a full pool to itself."""
+        blocks, pages = self._blocks, 0
+        for slots, (rank, strategy, sequence) in enumerate(starting, 1):
+            pages += -(-len(sequence.tokens) // blocks.page_size)
+            while victims and victims[-1].rank > rank:
+                has_slots = blocks.slots.free >= slots or not blocks.slots.size
+                if has_slots and blocks.pages.free >= pages + _headroom(len(victims) + slots - 1, strategy):
+                    break
+                self._preempt(victims.pop())
+
+    def _run_alone(self, place: _Place, victims: list[_Place]) -> list[TokenChunk]:
+        """Nothing could run, so the first in line takes what it needs from any other."""
+        blocks, (_, strategy, sequence) = self._blocks, place
+        others = [victim for victim in victims if victim is not place]
+        while not (
+            blocks.reserve(sequence, len(sequence.tokens))
+            if sequence in blocks.allocations
+            else blocks.start(sequence, strategy.first_wanted(sequence), 0)
+        ):
+            if not others:
+                return []
+            self._preempt(others.pop())
+        return [self._chunk(place, _PrefillBudget(self._prefill_tokens, []))]
+
+    def _chunk(self, place: _Place, budget: _PrefillBudget, *, decoding: bool = False) -> TokenChunk:
+        _, strategy, sequence = place
+        allocation, end = self._blocks.allocations[sequence], len(sequence.tokens)
+        if not decoding:
+            end = min(end, allocation.length + budget.available(sequence))
+            if allocation.length < allocation.snapshot_at:
+                end = min(end, allocation.snapshot_at)
+            # A prompt forks into all its samples, so a short one with many costs more than its tokens.
+            budget.spend(sequence, max(end - allocation.length, 0 if sequence.picks else strategy.width))
+        self._blocks.publish(sequence, end)
+        if self.waiting.pop(strategy.request, None):
+            self.running[strategy.request] = strategy
+            self.cached_prompt_tokens += allocation.length
+            strategy.counts["prompt_tokens"] = strategy.prompt_length
+        return TokenChunk(strategy, sequence, allocation, allocation.length, end)
+
+    def _preempt(self, victim: _Place) -> None:
+        """It is recomputed later."""
+        self._blocks.release(victim.sequence)
+        self.preemptions += 1
+
+    def _too_large(self, tokens: int) -> RowError:
         capacity = self._blocks.pages.size * self._blocks.page_size
         return RowError(
             "request_too_large",
             f"the row needs {tokens} tokens of KV cache, but the pool holds {capacity}; raise engine.kv_cache_gib",
         )
 
-    def schedule(self) -> dict[Sequence, Chunk]:
-        """The step's chunks, with their cache reserved. Empty if the oldest request cannot fit even alone."""
-        chunks: dict[Sequence, Chunk] = {}
-        budget, crowded = self._prefill_tokens, False
-        for strategy in self._in_line():
-            admitted = strategy.request in self.running
-            if not admitted and (crowded or budget <= 0):
-                break
-            for sequence in strategy.sequences:
-                allocation = self._blocks.allocations.get(sequence)
-                decoding = allocation is not None and allocation.length == len(sequence.tokens) - 1
-                if sequence.parked or (budget <= 0 and not decoding) or (crowded and allocation is None):
-                    continue
-                preemptions = self.preemptions
-                allocation = self._reserve(strategy, sequence, chunks)
-                crowded |= allocation is None or self.preemptions > preemptions
-                if allocation is None and not chunks:
-                    self.running[strategy.request] = self.waiting.pop(strategy.request, strategy)
-                    return chunks
-                if allocation is None:
-                    continue
-                end = min(len(sequence.tokens), allocation.length + max(budget, 1))
-                if allocation.length < allocation.snapshot_at:
-                    end = min(end, allocation.snapshot_at)
-                budget -= 0 if decoding else end - allocation.length
-                self._blocks.publish(sequence, end)
-                chunks[sequence] = Chunk(strategy, sequence, allocation, allocation.length, end)
-                if not admitted:
-                    self.running[strategy.request] = self.waiting.pop(strategy.request)
-                    self.cached_prompt_tokens += allocation.length
-                    strategy.counts["prompt_tokens"] = strategy.prompt_length
-        return chunks
 
-    def _in_line(self) -> Iterator[Strategy]:
-        """The running requests, then waiting ones for as long as they are admitted and have seats."""
-        yield from list(self.running.values())
-        seats = self._max_sequences - sum(strategy.width for strategy in self.running.values())
-        while self.waiting:
-            strategy = next(iter(self.waiting.values()))
-            seats -= strategy.width
-            if seats < 0:
-                return
-            yield strategy
-            if strategy.request in self.waiting:
-                return
-
-    def _reserve(self, strategy: Strategy, sequence: Sequence, chunks: dict[Sequence, Chunk]) -> Allocation | None:
-        blocks = self._blocks
-        if sequence in blocks.allocations:
-            while not blocks.reserve(sequence, len(sequence.tokens)):
-                if not self._preempt(strategy, sequence, chunks):
-                    return None
-        else:
-            # Leave room for what is running to grow, or a start would soon be undone by a preemption.
-            headroom = (len(chunks) + strategy.width) // 2 if chunks else 0
-            while not blocks.start(sequence, strategy.first_wanted(sequence), headroom):
-                if chunks or not self._preempt(strategy, sequence, chunks):
-                    return None
-        return blocks.allocations[sequence]
-
-    def _preempt(self, strategy: Strategy, sequence: Sequence, chunks: dict[Sequence, Chunk]) -> bool:
-        """Free the youngest sequence that is no older than `strategy` and not in this step. It is recomputed later."""
-        for other in reversed(self.running.values()):
-            for victim in reversed(other.sequences):
-                if victim is not sequence and victim in self._blocks.allocations and victim not in chunks:
-                    self._blocks.release(victim)
-                    self.preemptions += 1
-                    return True
-            if other is strategy:
-                break
-        return False
+def _headroom(running: int, strategy: Strategy) -> int:
+    """Pages left for what is running to grow, or a start would soon be undone by a preemption."""
+    return (running + strategy.width) // 2 if running else 0

@@ -3,7 +3,7 @@
 from typing import Any
 
 from draftline.configs import EngineSettings
-from draftline.configs.decoding import MAX_TOP_LOGPROBS
+from draftline.configs.limits import MAX_TOP_LOGPROBS
 from draftline.models.checkpoint import Checkpoint
 
 FIT_CONTEXT = -1
