@@ -1,10 +1,16 @@
 """How many pages and recurrent-state slots the KV cache gets."""
 
+from array import array
+
 import psutil
 import torch
 
-from draftline.configs import EngineSettings
+from draftline.configs import DecodingConfig, EngineSettings
+from draftline.decoding.picking.picker import Picker
+from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.types import Request
 from draftline.errors import RefusedError
+from draftline.models.batch import Span
 from draftline.models.decoder import Decoder
 from draftline.models.mtp import MtpHead
 from draftline.models.runner import ModelRunner, cache_layout
@@ -12,13 +18,13 @@ from draftline.models.runner import ModelRunner, cache_layout
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _GIB = 1 << 30
 _CPU_CACHE_BYTES = 4 * _GIB
-_GPU_WORKSPACE_BYTES = 3 * _GIB  # left free for activations and a chunk of logits
+_MEASURED_DRAFTS = 15  # the most that the speculator chooses by itself
 _SPARE_SLOTS = 16  # for snapshots of shared prefixes
 
 
 def sized_runner(decoder: Decoder, head: MtpHead | None, settings: EngineSettings) -> ModelRunner:
     config, layout = settings.engine, cache_layout(decoder, head)
-    budget = int(config.kv_cache_gib * _GIB) if config.kv_cache_gib else _default_budget(decoder.kernels.device)
+    budget = int(config.kv_cache_gib * _GIB) if config.kv_cache_gib else _default_budget(decoder, head, settings)
     per_page, per_slot = max(layout.page_bytes, 1), layout.slot_bytes
     # Recurrent state gets up to half of the budget, its blank slot included.
     slots = max(1, min(config.max_sequences + _SPARE_SLOTS, budget // 2 // per_slot - 1)) if per_slot else 0
@@ -37,9 +43,59 @@ def sized_runner(decoder: Decoder, head: MtpHead | None, settings: EngineSetting
         ) from None
 
 
-def _default_budget(device: torch.device) -> int:
+def gpu_cache_bytes(*, total: int, free: int, held: int, share: float, workspace: int) -> int:
+    """What is left of an engine's `share` of a GPU on which it already has `held` bytes, its weights.
+
+    A tenth stays free, for the allocator's fragments, the CUDA context and graphs.
+    """
+    room = min(int(total * share) - held, free)
+    budget = room * 9 // 10 - workspace
+    if budget <= 0:
+        raise RefusedError(
+            f"the weights leave {max(room, 0) / _GIB:.3g} GiB of this engine's {total * share / _GIB:.3g} on the GPU, "
+            f"and a step needs {workspace / _GIB:.3g} before any cache; lower engine.max_sequences, or give it more"
+        )
+    return budget
+
+
+@torch.inference_mode()
+def measure_workspace(decoder: Decoder, head: MtpHead | None, settings: EngineSettings) -> int:
+    """The most GPU memory that the largest step takes: a full prefill budget, and every sequence with its drafts."""
+    device, length = decoder.kernels.device, decoder.max_length
+    runner = ModelRunner(decoder, head, pages=1, slots=0)
+    for paged in (True, False):
+        runner.cache.fill(0, paged=paged)
+
+    def span(tokens: int, drafts: int = 0) -> Span:
+        table = array("i", [0] * -(-tokens // runner.cache.page_size))  # only sizes matter, so all share one page
+        return Span([0] * tokens, 0, table, runner.cache.blank_slot, drafts)
+
+    prefill, speculation = PREFILL_TOKENS[device.type], settings.speculation
+    drafts = 0 if speculation.method == "off" else min(speculation.max_draft_tokens or _MEASURED_DRAFTS, length - 1)
+    spans = [span(min(length, prefill - start)) for start in range(0, prefill, length)]
+    spans += [span(1 + drafts, drafts)] * settings.engine.max_sequences
+    request = Request("", [0], DecodingConfig(top_p=0.9, top_logprobs=1, logit_bias={0: 1.0}))
+
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    result = runner.forward(spans)
+    asked = [(row, Query(Kind.SAMPLE, request, 0)) for row in range(len(result.hidden))]
+    Picker(runner.logits, decoder.architecture.vocab_size, device).answer(result.hidden, asked)
+    runner.accept(result, [span.drafts for span in spans])
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _default_budget(decoder: Decoder, head: MtpHead | None, settings: EngineSettings) -> int:
+    device = decoder.kernels.device
     if device.type == "cpu":
         return min(_CPU_CACHE_BYTES, int(psutil.virtual_memory().available) // 3)
+    try:
+        workspace = measure_workspace(decoder, head, settings)
+    except torch.OutOfMemoryError:
+        raise RefusedError(
+            f"the weights leave too little of {device} for a step; lower engine.max_sequences, or use a larger GPU"
+        ) from None
     torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
-    return max(free * 9 // 10 - _GPU_WORKSPACE_BYTES, free // 4)
+    free, total = torch.cuda.mem_get_info(device)
+    held = torch.cuda.memory_reserved(device)
+    return gpu_cache_bytes(total=total, free=free, held=held, share=settings.memory_share, workspace=workspace)
