@@ -18,7 +18,7 @@ from draftline.models.checkpoint import Checkpoint
 from draftline.models.weights import Weights, check_weights
 
 QUERY = "model.layers.0.self_attn.q_proj"
-INT4 = {"num_bits": 4, "strategy": "group", "group_size": 16}
+INT4 = {"num_bits": 4, "strategy": "group", "group_size": 8}
 SCHEMES = {
     "W8A8": ("int-quantized", {"strategy": "channel"}),
     "W8A8-asymmetric": ("int-quantized", {"strategy": "channel", "symmetric": False}),
@@ -134,7 +134,7 @@ def test_reordered_groups_follow_their_index(tiny, tmp_path):
     tensors = load_file(Path(folder) / "model.safetensors")
     order = torch.randperm(48, generator=torch.Generator().manual_seed(0))
     values = unpack_from_int32(tensors[f"{QUERY}.weight_packed"], 4, torch.Size([48, 48]))
-    tensors |= {f"{QUERY}.weight_packed": pack_to_int32(values[:, order], 4), f"{QUERY}.weight_g_idx": order // 16}
+    tensors |= {f"{QUERY}.weight_packed": pack_to_int32(values[:, order], 4), f"{QUERY}.weight_g_idx": order // 8}
     save_file(tensors, Path(folder) / "model.safetensors")
     assert_reads(folder, decoded | {f"{QUERY}.weight": decoded[f"{QUERY}.weight"][:, order]})
 
