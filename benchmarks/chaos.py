@@ -1,11 +1,11 @@
-"""Kill a job's actors and drivers at random, then compare its output with an undisturbed run's.
+"""Kill a job's actors and drivers at random, take S3 away, then compare its output with an undisturbed run's.
 
-    python benchmarks/chaos.py [--kills 20] [--storage disk s3] [--model M]
+    python benchmarks/chaos.py [--kills 100] [--storage disk s3] [--outages 2] [--model M]
 
-Each storage gets --kills SIGKILLs. Most come just after a part is committed, when others are being generated and
-written; the rest come while the job is starting again. The engine is the real one, on a tiny random checkpoint
-unless --model names another. S3 is a moto server on 127.0.0.1. Exits with 1 if a row is lost or doubled, or if
-under 99.5% of rows are the same.
+Each storage gets --kills SIGKILLs. Most hit an actor while it is generating and writing parts; the rest hit one that
+is starting, or the driver. S3 is a moto server on 127.0.0.1. In each outage it refuses connections for 30 s, an actor
+is killed meanwhile, and the driver must live through it. The engine is a trivial one whose tokens follow from the
+row, unless --model names a model for the real one. Exits with 1 if a row is lost, doubled or changed.
 """
 
 import argparse
@@ -20,13 +20,13 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
+from harness import trivial
 from moto.server import ThreadedMotoServer
 
 from draftline.actors.cluster import ray_session
@@ -34,6 +34,10 @@ from draftline.pipelines.storage import Location
 
 PATIENCE_S = 600
 SAMPLES = 2
+OUTAGE_S = 30
+ROWS_PER_KILL = 50
+DELAY_S = 0.2
+KILLS_PER_DRIVER_KILL = 20
 
 
 class Job:
@@ -41,6 +45,7 @@ class Job:
 
     def __init__(self, command: list[str], output: str, log: Path) -> None:
         self.command, self.output, self.log = [*command, "--output", output], Location.parse(output), log
+        self.is_trivial = trivial.__file__ in command
         self.start()
 
     def start(self) -> None:
@@ -57,13 +62,13 @@ class Job:
                 raise SystemExit("the job finished before the last kill; raise --rows")
             if self.driver.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"the job failed or stalled:\n{self.log.read_text()[-2000:]}")
-            time.sleep(0.1)
+            time.sleep(0.5)
 
     def finish(self) -> list[dict]:
         if self.driver.wait(PATIENCE_S):
             raise SystemExit(f"the job failed:\n{self.log.read_text()[-2000:]}")
         parts = [pq.read_table(pa.BufferReader((self.output / name).read())) for name in self.parts()]
-        return pa.concat_tables(parts).select(["id", "index", "token_ids"]).to_pylist()
+        return pa.concat_tables(parts).to_pylist()
 
     def stop(self) -> None:
         self.driver.kill()
@@ -80,107 +85,137 @@ def actors() -> list[psutil.Process]:
     return found
 
 
-def disturb(job: Job, kills: int, rng: random.Random) -> Counter:
+class LocalS3:
+    def __init__(self) -> None:
+        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        self.port = 0
+        self.start()
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ.update(
+            AWS_ENDPOINT_URL=f"http://127.0.0.1:{self.port}",
+            AWS_ACCESS_KEY_ID="fake",
+            AWS_SECRET_ACCESS_KEY="fake",
+            AWS_EC2_METADATA_DISABLED="true",
+        )
+        Location.parse("s3://chaos").fs.mkdir("chaos")
+
+    def start(self) -> None:
+        """moto keeps its objects in this process, so a new server has the old one's."""
+        self.server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
+        self.server.start()
+        self.port = self.server.get_host_and_port()[1]
+
+    def close(self) -> None:
+        self.server.stop()
+
+
+def kill_an_actor(job: Job, rng: random.Random, *, at_work: bool) -> bool:
+    """The real engine does not say when it is at work, so a new part stands for that."""
+
+    def victims() -> list[psutil.Process]:
+        if not job.is_trivial:
+            return actors() if not at_work or len(job.parts()) > parts else []
+        marker = "at-work" if at_work else "loaded"
+        return [actor for actor in actors() if (job.log.parent / f"{marker}-{actor.pid}").exists() == at_work]
+
+    parts = len(job.parts()) if at_work and not job.is_trivial else 0
+    if at_work:
+        job.wait_for(victims)
+    time.sleep(rng.uniform(0, 0.3))
+    try:
+        rng.choice(victims()).kill()
+    except (IndexError, psutil.NoSuchProcess):  # none is starting, or it went with its driver
+        return False
+    return True
+
+
+def disturb(job: Job, kills: int, s3: LocalS3, outages: int, rng: random.Random) -> Counter:
     made: Counter = Counter()
-    after_progress = False
-    while made.total() < kills:
-        after_progress = not after_progress or rng.random() < 0.2
-        if after_progress:
+    outages_left = [kills * (number + 1) // (outages + 1) for number in range(outages)]
+    while (count := made["actor"] + made["driver"]) < kills:
+        if outages_left and count >= outages_left[0]:
+            del outages_left[0]
             before = len(job.parts())
             job.wait_for(lambda before=before: len(job.parts()) > before)
-        time.sleep(rng.uniform(0, 0.3 if after_progress else 3))
-        victim = rng.choice(["actor", "driver"])
-        if victim == "driver":
+            s3.close()
+            time.sleep(OUTAGE_S / 2)
+            rng.choice(actors()).kill()
+            made.update(actor=1, outage=1)
+            time.sleep(OUTAGE_S / 2)
+            s3.start()
+        elif count % KILLS_PER_DRIVER_KILL == KILLS_PER_DRIVER_KILL - 1:
             job.stop()
             job.start()
+            made["driver"] += 1
+            time.sleep(2)  # until its actors have gone too
         else:
-            job.wait_for(actors)
-            try:
-                rng.choice(actors()).kill()
-            except (IndexError, psutil.NoSuchProcess):  # it went with its driver
-                continue
-        made[victim] += 1
-        print(f"kill {made.total()}: {victim}, at {len(job.parts())} parts", file=sys.stderr, flush=True)
+            made["actor"] += kill_an_actor(job, rng, at_work=rng.random() < 0.7)
+        print(dict(made), file=sys.stderr, flush=True)
     return made
 
 
-def compare(rows: list[dict], expected: list[dict]) -> tuple[int, int, float]:
-    """How many rows are lost and doubled, and the share that are the same."""
-    wanted = {(row["id"], row["index"]): row["token_ids"] for row in expected}
+def compare(rows: list[dict], expected: list[dict]) -> tuple[int, int, int]:
+    """How many rows are lost, doubled, and changed in any column."""
+    wanted = {(row["id"], row["index"]): row for row in expected}
     keys = Counter((row["id"], row["index"]) for row in rows)
-    same = sum(wanted.get((row["id"], row["index"])) == row["token_ids"] for row in rows)
-    return len(wanted.keys() - keys.keys()), keys.total() - len(keys), same / len(wanted)
-
-
-@contextlib.contextmanager
-def local_s3() -> Iterator[None]:
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        del os.environ[name]
-    os.environ.update(
-        AWS_ENDPOINT_URL="http://{}:{}".format(*server.get_host_and_port()),
-        AWS_ACCESS_KEY_ID="fake",
-        AWS_SECRET_ACCESS_KEY="fake",
-        AWS_EC2_METADATA_DISABLED="true",
-    )
-    Location.parse("s3://chaos").fs.mkdir("chaos")
-    try:
-        yield
-    finally:
-        server.stop()
-
-
-def tiny_model(folder: Path) -> str:
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from tests.tiny import make_checkpoint
-
-    return make_checkpoint(folder)
+    changed = sum(wanted.get((row["id"], row["index"])) != row for row in rows)
+    return len(wanted.keys() - keys.keys()), keys.total() - len(keys), changed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--storage", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
-    parser.add_argument("--rows", type=int, default=800)
+    parser.add_argument("--outages", type=int, default=2)
+    parser.add_argument("--rows", type=int)
     parser.add_argument("--model")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no driver is left behind
-    rng, passed = random.Random(arguments.seed), True
-    with tempfile.TemporaryDirectory() as scratch, local_s3(), ray_session("local"), contextlib.ExitStack() as jobs:
+    rng, rows, passed = random.Random(arguments.seed), arguments.rows or ROWS_PER_KILL * arguments.kills, True
+    trivial.share_the_tests()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.closing(LocalS3()) as s3,
+        ray_session("local"),
+        contextlib.ExitStack() as jobs,
+    ):
         folder = Path(scratch)
-        prompts = (json.dumps({"prompt": f"Tell me about the number {number}."}) for number in range(arguments.rows))
+        prompts = (json.dumps({"prompt": f"Tell me about the number {number}."}) for number in range(rows))
         (folder / "prompts.jsonl").write_text("\n".join(prompts))
         settings = {
-            "model": arguments.model or tiny_model(folder / "model"),
+            "model": arguments.model or trivial.byte_model(folder / "model"),
             "input": {"paths": [str(folder / "prompts.jsonl")]},
             "output": {"rows_per_part": 7},
             "decoding": {"n": SAMPLES, "max_tokens": 64},
-            "engine": {"max_sequences": 16, "kv_cache_gib": 0.25},
-            "cluster": {"address": ray.get_runtime_context().gcs_address, "cpus_per_actor": 1},
+            "engine": {"max_sequences": 4, "kv_cache_gib": 0.25, "device": "cpu"},
+            "cluster": {"address": ray.get_runtime_context().gcs_address, "actors": 4},
         }
         (folder / "job.yaml").write_text(json.dumps(settings))
+        draftline = [sys.executable, "-m", "draftline.cli"] if arguments.model else trivial.command(folder, DELAY_S)
 
-        def start(output: str) -> Job:
-            job = Job([sys.executable, "-m", "draftline.cli", "run", str(folder / "job.yaml")], output, folder / "log")
+        def start(output: str, *flags: str) -> Job:
+            job = Job([*draftline, "run", str(folder / "job.yaml"), *flags], output, folder / "log")
             jobs.callback(job.stop)
             return job
 
-        expected = start(str(folder / "undisturbed")).finish()
-        if len(expected) != arguments.rows * SAMPLES:
+        (folder / "hurry").touch()
+        expected = start(str(folder / "undisturbed"), "--set=cluster.actors=1").finish()
+        if len(expected) != rows * SAMPLES:
             raise SystemExit("the undisturbed run has error rows")
         for storage in arguments.storage:
+            (folder / "hurry").unlink()
             job = start("s3://chaos/out" if storage == "s3" else str(folder / "out"))
-            made = disturb(job, arguments.kills, rng)
-            lost, doubled, same = compare(job.finish(), expected)
+            made = disturb(job, arguments.kills, s3, arguments.outages if storage == "s3" else 0, rng)
+            (folder / "hurry").touch()
+            lost, doubled, changed = compare(job.finish(), expected)
             print(
-                f"{storage}: {made['actor']} actor kills, {made['driver']} driver kills; of {len(expected):,} rows, "
-                f"{lost} lost, {doubled} doubled, {same:.2%} the same",
+                f"{storage}: {made['actor']} actor kills, {made['driver']} driver kills, {made['outage']} outages; "
+                f"of {len(expected):,} rows, {lost} lost, {doubled} doubled, {changed} changed",
                 flush=True,
             )
-            passed &= not lost and not doubled and same >= 0.995
+            passed &= not (lost or doubled or changed)
     sys.exit(0 if passed else 1)
 
 

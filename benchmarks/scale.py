@@ -1,9 +1,11 @@
-"""How the job's time and memory grow with its rows, when the engine costs nothing.
+"""How a job grows with its rows, its actors and its parts, when the engine costs no CPU.
 
-    python benchmarks/scale.py [--rows 100000 1000000] [--actors 2] [--chat]
+    python benchmarks/scale.py rows [--rows 100000 1000000] [--actors 2] [--chat]
+    python benchmarks/scale.py actors [--actors 16] [--delay 0.02] [--seconds 20]
+    python benchmarks/scale.py parts [--parts 100000] [--seconds 15]
 
-Everything but the engine is real: one JSON Lines file, the model's tokenizer, a private Ray, and Parquet parts
-on disk. Each row gets the same 16 tokens. Peak memory is read from /proc, so this needs Linux.
+Everything but the engine is real: one JSON Lines file, a private Ray, and Parquet parts on disk. Each row gets 16
+tokens. `rows` uses a model's tokenizer, and the others read bytes. Peak memory is read from /proc, so this needs Linux.
 """
 
 import argparse
@@ -11,60 +13,66 @@ import contextlib
 import json
 import re
 import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
-
-import draftline
-from draftline.actors.worker import Loader
-from draftline.decoding.types import Candidate, Request, Result, Update
-
-TOKENS = list(range(100, 116))
-LOGPROBS = [-0.5] * len(TOKENS)
+from harness import trivial
 
 
-class TrivialEngine:
-    def __init__(self) -> None:
-        self.waiting: list[Request] = []
+class Job:
+    def __init__(self, folder: Path, rows: int, delay_s: float, sections: dict) -> None:
+        self.folder, self.output, self.rows = folder, folder / "out", rows
+        with (folder / "prompts.jsonl").open("w") as file:
+            for number in range(rows):
+                row = {"id": f"row-{number}", "prompt": f"What is {number} plus {number % 97}?"}
+                file.write(json.dumps(row) + "\n")
+        (folder / "job.yaml").write_text(json.dumps({"model": trivial.byte_model(folder / "model")} | sections))
+        paths = ["--input", folder / "prompts.jsonl", "--output", self.output, "--set", "cluster.address=local"]
+        self.started = time.time()
+        command = [*trivial.command(folder, delay_s), "run", folder / "job.yaml", *paths]
+        self.driver = psutil.Popen(command, stdout=subprocess.DEVNULL)
+        self.driver_mib = self.actor_mib = 0.0
 
-    @property
-    def busy(self) -> bool:
-        return bool(self.waiting)
+    def parts(self) -> list[Path]:
+        return list(self.output.glob("part-*.parquet"))
 
-    def add(self, request: Request) -> None:
-        self.waiting.append(request)
+    def watch(self, until: Callable[[], object] = lambda: False) -> None:
+        while self.driver.poll() is None and not until():
+            with contextlib.suppress(psutil.Error, OSError):
+                self.driver_mib = max(self.driver_mib, peak_mib(self.driver))
+                workers = [child for child in self.driver.children(recursive=True) if "MapWorker" in child.name()]
+                self.actor_mib = max([self.actor_mib, *map(peak_mib, workers)])
+            time.sleep(1)
+        if self.driver.returncode:
+            raise SystemExit("the job failed")
 
-    def cancel(self, request: Request) -> None:
-        self.waiting.remove(request)
+    def finish(self) -> float:
+        """Returns when its last part was written."""
+        self.watch()
+        if len(pq.read_table(self.output, columns=["id"])["id"].unique()) != self.rows:
+            raise SystemExit("the job did not write every row")
+        return max(part.stat().st_mtime for part in self.parts())
 
-    def step(self) -> list[Update]:
-        requests, self.waiting = self.waiting, []
-        return [Update(request, result=self.answer(request)) for request in requests]
-
-    def answer(self, request: Request) -> Result:
-        columns = ("An answer.", TOKENS, LOGPROBS, LOGPROBS, -8.0, -0.5, "length", request.prompt_token_ids)
-        return Result(request.id, [Candidate(request.id, 0, *columns)])
-
-    def stats(self) -> dict[str, float]:
-        return {}
-
-    def close(self) -> None:
-        self.waiting.clear()
-
-
-class TrivialLoader(Loader):
-    def engine(self, config: draftline.JobConfig) -> TrivialEngine:
-        return TrivialEngine()
+    def loads(self) -> list[float]:
+        return [path.stat().st_mtime for path in self.folder.glob("loaded-*")]
 
 
-def drive(settings: Path) -> None:
-    with contextlib.redirect_stdout(sys.stderr):
-        report = draftline.run_job(draftline.JobConfig.from_yaml(settings), _loader=TrivialLoader())
-    print(report.seconds)
+@contextlib.contextmanager
+def started(rows: int, delay_s: float = 0, *, held: bool = False, **sections: object) -> Iterator[Job]:
+    with tempfile.TemporaryDirectory() as folder:
+        if held:
+            Path(folder, "hold").touch()
+        job = Job(Path(folder), rows, delay_s, sections)
+        try:
+            yield job
+        finally:
+            if job.driver.poll() is None:
+                job.driver.terminate()
+                job.driver.wait()
 
 
 def peak_mib(process: psutil.Process) -> float:
@@ -72,56 +80,67 @@ def peak_mib(process: psutil.Process) -> float:
     return int(found[1]) / 1024 if found else 0.0
 
 
-def measure(rows: int, arguments: argparse.Namespace, folder: Path) -> dict[str, float]:
-    with (folder / "prompts.jsonl").open("w") as file:
-        for number in range(rows):
-            file.write(json.dumps({"id": f"row-{number}", "prompt": f"What is {number} plus {number % 97}?"}) + "\n")
-    settings = {
-        "model": arguments.model,
-        "input": {"paths": [str(folder / "prompts.jsonl")], "chat": arguments.chat},
-        "output": {"path": str(folder / "out")},
-        "cluster": {"address": "local", "actors": arguments.actors},
-    }
-    (folder / "job.yaml").write_text(json.dumps(settings))
-    started = time.perf_counter()
-    driver = subprocess.Popen([sys.executable, __file__, "--drive", folder / "job.yaml"], stdout=subprocess.PIPE)
-    driver_mib = actor_mib = 0.0
-    while driver.poll() is None:
-        with contextlib.suppress(psutil.Error, OSError):
-            process = psutil.Process(driver.pid)
-            driver_mib = max(driver_mib, peak_mib(process))
-            workers = [child for child in process.children(recursive=True) if "MapWorker" in child.name()]
-            actor_mib = max([actor_mib, *map(peak_mib, workers)])
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            driver.wait(1)
-    whole = time.perf_counter() - started
-    if driver.returncode or len(pq.read_table(folder / "out", columns=["id"])["id"].unique()) != rows:
-        raise SystemExit("the job did not write every row")
-    running = float(driver.communicate()[0])
-    return {"whole command, s": whole, "start-up aside, s": running, "driver, MiB": driver_mib, "actor, MiB": actor_mib}
+def by_rows(arguments: argparse.Namespace) -> None:
+    sections = {"model": arguments.model, "input": {"chat": arguments.chat}, "cluster": {"actors": arguments.actors}}
+    for rows in arguments.rows:
+        with started(rows, **sections) as job:
+            job.watch()
+            whole = time.time() - job.started
+            running = job.finish() - min(job.loads())
+        print(
+            f"{rows:,} rows: {whole:.0f} s, {rows / whole:,.0f} rows/s, or {rows / running:,.0f} once an engine is up; "
+            f"the driver peaks at {job.driver_mib:.0f} MiB and an actor at {job.actor_mib:.0f} MiB"
+        )
+
+
+def by_actors(arguments: argparse.Namespace) -> None:
+    """The clock runs from when every actor is up, since here they all start on the same few cores."""
+    rates = []
+    for actors in (1, arguments.actors):
+        rows = round(actors * arguments.seconds / arguments.delay)
+        with started(rows, arguments.delay, held=True, cluster={"actors": actors}) as job:
+            job.watch(until=lambda job=job, actors=actors: len(job.loads()) == actors)
+            (job.folder / "hold").unlink()
+            released = time.time()
+            rates.append(rows / (job.finish() - released))
+        print(f"{actors} actor(s): {rates[-1]:,.1f} rows/s, after {released - job.started:.0f} s of start-up")
+    print(f"{rates[1] / rates[0] / arguments.actors:.1%} of {arguments.actors} times one actor's rate")
+
+
+def by_parts(arguments: argparse.Namespace) -> None:
+    """Parts of one row. The job is stopped after --seconds of writing them."""
+    with started(arguments.parts, output={"rows_per_part": 1}, cluster={"actors": 2}) as job:
+        job.watch(until=job.parts)
+        first = min(part.stat().st_mtime for part in job.parts())
+        staged = max(path.stat().st_mtime for path in job.output.glob("_staged/*/*.arrow"))
+        parts, cpu, began = len(job.parts()), sum(job.driver.cpu_times()[:2]), time.time()
+        job.watch(until=lambda: time.time() > began + arguments.seconds)
+        parts, cpu = len(job.parts()) - parts, sum(job.driver.cpu_times()[:2]) - cpu
+        print(
+            f"{arguments.parts:,} parts: the first is written {first - staged:.0f} s after staging; the driver peaks "
+            f"at {job.driver_mib:.0f} MiB and spends {1000 * cpu / parts:.1f} ms of CPU on each of the next {parts:,}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, nargs=2, default=[100_000, 1_000_000], metavar=("FEW", "MANY"))
-    parser.add_argument("--actors", type=int, default=2)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
-    parser.add_argument("--chat", action="store_true", help="also apply the chat template")
-    parser.add_argument("--drive", type=Path, help=argparse.SUPPRESS)  # each job has a fresh driver process
+    commands = parser.add_subparsers(required=True)
+    rows, actors, parts = map(commands.add_parser, ("rows", "actors", "parts"))
+    rows.set_defaults(run=by_rows)
+    rows.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    rows.add_argument("--actors", type=int, default=2)
+    rows.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
+    rows.add_argument("--chat", action="store_true", help="also apply the chat template")
+    actors.set_defaults(run=by_actors)
+    actors.add_argument("--actors", type=int, default=16)
+    actors.add_argument("--delay", type=float, default=0.02, help="seconds for each row")
+    actors.add_argument("--seconds", type=float, default=20, help="of work for each actor")
+    parts.set_defaults(run=by_parts)
+    parts.add_argument("--parts", type=int, default=100_000)
+    parts.add_argument("--seconds", type=float, default=15)
     arguments = parser.parse_args()
-    if arguments.drive:
-        drive(arguments.drive)
-        return
-    runs = []
-    for rows in arguments.rows:
-        with tempfile.TemporaryDirectory() as folder:
-            figures = measure(rows, arguments, Path(folder))
-        figures["rows/s, whole command"] = rows / figures["whole command, s"]
-        figures["rows/s, start-up aside"] = rows / figures["start-up aside, s"]
-        runs.append(figures)
-    print(f"{'rows':24}{arguments.rows[0]:>12,}{arguments.rows[1]:>12,}{'ratio':>8}")
-    for name, few in runs[0].items():
-        print(f"{name:24}{few:>12,.1f}{runs[1][name]:>12,.1f}{runs[1][name] / few:>8.2f}")
+    trivial.share_the_tests()
+    arguments.run(arguments)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ import yaml
 import draftline
 from draftline.configs import JobConfig
 from draftline.errors import RefusedError
-from draftline.pipelines.submit import submit_job
+from draftline.pipelines.shared_paths import with_absolute_paths
+from draftline.pipelines.submit import _shipment, submit_job
 from tests.processes import commands, free_port, kill_all
 from tests.relay import Relay
 
@@ -212,6 +213,14 @@ def test_a_wrong_address_is_refused(job, monkeypatch, address, message):
     with pytest.raises(RefusedError, match=message) as caught:
         submit_job(JobConfig.from_yaml(job / "job.yaml"), address=address.format(free_port()))
     assert "hunter2" not in str(caught.value)
+
+
+def test_settings_reach_the_cluster_as_they_were_given():
+    decoding = {"stop": ["1e3", "089", "no", "\x85\U0001f600"], "temperature": 1e-7, "logit_bias": {7: -2}, "n": 2}
+    given = {"model": {"name": "m", "revision": None}, "input": {"paths": ["hf://datasets/a/b"], "chat": False}}
+    config = JobConfig.parse(given | {"decoding": decoding})
+    with _shipment(with_absolute_paths(config)) as shipment:
+        assert JobConfig.from_yaml(Path(shipment["py_modules"][0], "job.yaml")) == config
 
 
 def test_a_job_without_input_is_refused_before_connecting():

@@ -88,14 +88,21 @@ def await_pool(config: JobConfig, actors: int | None = None) -> Pool:
     pool = plan_pool(config, actors)
     if started_by_this_process() or (pool.room and _room(ray.available_resources(), pool.cpus, pool.gpus)):
         return pool
-    # Stand-ins for all the actors, so that the autoscaler starts every node at once.
-    stand_in = ray.remote(num_cpus=pool.cpus, num_gpus=pool.gpus)(lambda: None)
-    pending = [stand_in.remote() for _ in range(pool.actors)]
+
+    # One for each actor, so that the autoscaler starts every node at once. Not tasks: cancelling a task just as it
+    # ends can abort the driver.
+    @ray.remote(num_cpus=pool.cpus, num_gpus=pool.gpus, max_restarts=-1, max_task_retries=-1)
+    class StandIn:
+        def ready(self) -> None:
+            pass
+
+    stand_ins: list[Any] = [StandIn.remote() for _ in range(pool.actors)]  # type: ignore[attr-defined]
     try:
+        pending = [stand_in.ready.remote() for stand_in in stand_ins]
         _await_first(pending, _needs(config, pool.gpus), config.cluster.wait_minutes)
     finally:
-        for reference in pending:
-            ray.cancel(reference)
+        for stand_in in stand_ins:
+            ray.kill(stand_in)
     return plan_pool(config, actors)
 
 

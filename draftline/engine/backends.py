@@ -1,5 +1,6 @@
 """Resolving engine settings once: the checkpoint, the backend, the device and the dtype."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +11,8 @@ from draftline.engine.protocol import Engine
 from draftline.engine.vllm.checks import check_vllm, decoding_gaps, vllm_gaps, vllm_installed
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 Backend = Literal["native", "vllm"]
 
@@ -71,7 +74,11 @@ class ResolvedSettings:
 
             return VllmEngine(self.settings, on_gpu=self.on_gpu)
         from draftline.engine.native.loading import load_engine
+        from draftline.models.kernels.cpu.processor import faster_setting
 
+        is_default = not self.on_gpu and self.dtype == "float32" and self.settings.model.quantization == "none"
+        if is_default and (advice := faster_setting()):
+            logger.info("%s", advice)
         return load_engine(self.settings)
 
 
@@ -165,28 +172,3 @@ def require_device(device: str) -> None:
         f"the plan gave this worker a GPU, but PyTorch sees 0 GPUs on its machine: {cause}. "
         "To run on the CPU, set engine.device: cpu"
     )
-
-
-@dataclass(frozen=True)
-class Choice:
-    backend: str
-    dtype: str
-    reason: str
-    device: str = "auto"
-
-    def pin(self, settings: EngineSettings) -> EngineSettings:
-        return settings.model_copy(
-            update={
-                "engine": settings.engine.model_copy(update={"backend": self.backend, "device": self.device}),
-                "model": settings.model.model_copy(update={"dtype": self.dtype}),
-            }
-        )
-
-
-def choose_backend(settings: EngineSettings, decodings: Iterable[DecodingConfig], *, on_gpu: bool) -> Choice:
-    resolved = resolve(settings, decodings, Hardware(on_gpu))
-    return Choice(resolved.backend, resolved.dtype, resolved.reason, resolved.settings.engine.device)
-
-
-def uses_gpu(settings: EngineSettings) -> bool:
-    return Hardware.here(settings).gpu

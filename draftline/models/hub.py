@@ -26,7 +26,7 @@ _UNUSED = re.compile(r".*processor_config\.json")
 _OPTIONAL = ("chat_template.jinja", "generation_config.json")
 _PATIENCE_S = 600
 _FIRST_CONTACT_PATIENCE_S = 45  # for a name that no job has pinned yet, on a machine that may have no network at all
-_LONGEST_PAUSE_S = 15
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 15
 _LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
@@ -47,7 +47,7 @@ def _fetch(name: str, revision: str | None, config: str, weights: str | None) ->
     """The snapshot's folder, whose name is its commit."""
     is_pinned = bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
     patience = _PATIENCE_S if is_pinned else _FIRST_CONTACT_PATIENCE_S
-    deadline, pause = time.monotonic() + patience, 0.5
+    deadline, pause = time.monotonic() + patience, _FIRST_PAUSE_S
     while True:
         try:
             return _snapshot(name, revision, config, weights)
@@ -68,7 +68,7 @@ def _fetch(name: str, revision: str | None, config: str, weights: str | None) ->
                 f"the hub did not supply {name!r} within {patience} seconds ({cause}); "
                 "check this machine's link to it, and run the same command again"
             )
-        if pause == 2:
+        if pause == _FIRST_PAUSE_S:
             logger.warning("the hub is not supplying %s; trying again for up to %d seconds", name, patience)
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_S)

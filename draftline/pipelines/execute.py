@@ -1,4 +1,4 @@
-"""Running units on a pool of actors through Ray Data. One block is one unit, and its actor reads and writes it."""
+"""Running units on a pool of actors through Ray Data. A block only names units; its actor reads and writes them."""
 
 import contextlib
 import logging
@@ -23,12 +23,30 @@ from draftline.pipelines.part_writer import Outcome, PartWriter, Task
 # full even if only one row in so many is long.
 _ROWS_IN_REACH_PER_SEQUENCE = 32
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
+# The driver spends time and memory on every block before any can start, so a large plan has several units in each.
+_ENOUGH_BLOCKS = 2000
+_BLOCKS_PER_CALL = 16  # with fewer, some actors would be left with whole blocks to do when the others are done
+
+
+class _UnitByUnit:
+    """The actor. It reports on each unit of a block as soon as that is done."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._write = PartWriter(*arguments)
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        for position in range(len(block)):
+            yield self._write(block.slice(position, 1))
+
+
+def _calls_per_actor(config: JobConfig, rows_per_call: int) -> int:
+    wanted = math.ceil(_ROWS_IN_REACH_PER_SEQUENCE * config.engine.max_sequences / rows_per_call)
+    return min(max(wanted, _FEWEST_CALLS), _MOST_CALLS)
 
 
 def actor_pool(pool: Pool, config: JobConfig, rows_per_block: int, blocks: int | None = None) -> dict[str, Any]:
     """The `map_batches` keywords that keep each actor's engine full, and leave blocks for every actor."""
-    wanted = math.ceil(_ROWS_IN_REACH_PER_SEQUENCE * config.engine.max_sequences / rows_per_block)
-    calls = min(max(wanted, _FEWEST_CALLS), _MOST_CALLS)
+    calls = _calls_per_actor(config, rows_per_block)
     if blocks is not None:
         calls = min(calls, math.ceil(blocks / pool.actors))
     compute = ray.data.ActorPoolStrategy(
@@ -52,18 +70,23 @@ def running(
     ledger: Any,
 ) -> Iterator[Iterator[Outcome]]:
     """The units' outcomes as they finish. Leaving the block stops the actors."""
+    rows_per_unit = math.ceil(sum(unit.rows for unit in units) / len(units))
+    calls = pool.actors * _calls_per_actor(config, rows_per_unit)
+    size = max(1, len(units) // max(_ENOUGH_BLOCKS, _BLOCKS_PER_CALL * calls))
+    groups = [[unit._asdict() for unit in units[start : start + size]] for start in range(0, len(units), size)]
     with _silenced("ray.data"):
-        dataset = ray.data.from_blocks([pa.Table.from_pylist([unit._asdict()]) for unit in units])
+        dataset = ray.data.from_blocks([pa.Table.from_pylist(group) for group in groups])
         context = dataset.context
         context.enable_progress_bars = context.print_on_execution_start = False
         context.execution_options.preserve_order = False
         context.execution_no_progress_timeout_s = -1  # a slow job is not a stuck one
         context.memory_usage_poll_interval_s = None
+        context.target_max_block_size = 1  # bytes, so that no outcome is held back to fill a block
         context.issue_detectors_config.detectors = []
         dataset = dataset.map_batches(
-            PartWriter,
+            _UnitByUnit,
             fn_constructor_args=(config, tasks, retry, loader, ledger),
-            **actor_pool(pool, config, math.ceil(sum(unit.rows for unit in units) / len(units)), len(units)),
+            **actor_pool(pool, config, rows_per_unit, len(groups)),
         )
         with stoppable_blocks(dataset) as blocks:
             yield _outcomes(blocks)

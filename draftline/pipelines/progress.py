@@ -16,6 +16,7 @@ from draftline.console import say
 # On a small machine every look is time taken from the engine.
 _LOOK_INTERVAL_S = 2
 _LINE_INTERVAL_S = 10
+_FEWEST_TO_JUDGE_BY = 10
 
 
 def seconds_left(seconds: float, done: float, to_do: float, effort: Effort) -> float | None:
@@ -23,12 +24,13 @@ def seconds_left(seconds: float, done: float, to_do: float, effort: Effort) -> f
 
     A batch's first rows to finish are its shortest, and by then the others have had most of their work too.
     """
-    if done <= 0 or effort.finished < effort.running:
+    if done <= 0 or effort.finished < max(effort.running, _FEWEST_TO_JUDGE_BY):
         return None
     under_way = 0.0  # the tokens of unfinished requests, in requests of the mean length
     if effort.finished_tokens:
         mean = effort.finished_tokens / effort.finished
-        under_way = min(max(effort.tokens - effort.finished_tokens, 0) / mean, effort.running)
+        # That mean is too low, as the longest are still running. On average they are at most half done.
+        under_way = min(max(effort.tokens - effort.finished_tokens, 0) / mean, effort.running / 2)
     credit = under_way * done / max(effort.finished, 1)  # a row can be several requests
     return seconds * (to_do - credit) / (done + credit) if credit < to_do else None
 

@@ -123,7 +123,8 @@ def _shipment(config: JobConfig) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         parcel = Path(folder, _PARCEL)
         parcel.mkdir()
-        (parcel / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+        # Quoted, since PyYAML would leave bare some text that YAML 1.2 reads as a number, such as 1e3.
+        (parcel / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False, default_style='"'))
         (parcel / "run.sh").write_text(_RUN_SCRIPT)
         yield {"py_modules": [str(parcel), os.path.dirname(draftline.__file__)], "excludes": ["__pycache__"]}
 

@@ -7,7 +7,7 @@ import pytest
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.engine import backends
-from draftline.engine.vllm.arguments import engine_arguments
+from draftline.engine.vllm.arguments import default_environment, engine_arguments
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 
@@ -186,3 +186,26 @@ def test_settings_become_vllm_arguments(tiny):
     }
     arguments = engine_arguments(settings, Checkpoint.open(settings.model), on_gpu=True)
     assert {key: arguments[key] for key in expected} == expected
+
+
+def test_vllm_fits_the_context_and_keeps_to_its_share_of_the_gpu(tiny):
+    def arguments(**values):
+        settings = EngineSettings.parse({"model": {"name": tiny()}, **values})
+        return engine_arguments(settings, Checkpoint.open(settings.model), on_gpu=True)
+
+    assert arguments()["max_model_len"] == -1
+    assert "gpu_memory_utilization" not in arguments()
+    assert arguments(memory_share=0.5)["gpu_memory_utilization"] == pytest.approx(0.46)
+    own = arguments(memory_share=0.5, engine={"vllm_args": {"gpu_memory_utilization": 0.3}})
+    assert own["gpu_memory_utilization"] == 0.3
+
+
+def test_vllm_needs_no_nvcc():
+    assert default_environment(on_gpu=True, threads=1)["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+
+
+def test_int8_is_the_native_engines_alone_and_computes_in_bfloat16(choose):
+    chosen = choose(model={"quantization": "int8"}, on_gpu=False)
+    assert (chosen.backend, chosen.dtype) == ("native", "bfloat16")
+    with pytest.raises(RefusedError, match=r"vLLM does not support model\.quantization: int8"):
+        choose(model={"quantization": "int8"}, backend="vllm")

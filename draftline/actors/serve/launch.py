@@ -23,6 +23,7 @@ from draftline.actors.serve.deployment import most_replicas, plan_app
 from draftline.configs import JobConfig
 from draftline.console import last_line, say
 from draftline.endpoint.auth import KEY_VARIABLE, key_digest
+from draftline.endpoint.proxy import PROXY_ENVIRONMENT
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 
@@ -32,7 +33,7 @@ _WATCH_PERIOD_S = 5
 _STEP_ALLOWANCE_S = 5
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 # An engine on CPUs stalls whenever one of its threads is displaced, as it is by each turn of Serve's control loop.
-_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5"}}}
+_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5", **PROXY_ENVIRONMENT}}}
 
 
 class _News:

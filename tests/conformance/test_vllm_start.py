@@ -1,0 +1,48 @@
+"""What real vLLM makes of a model's settings as it starts, and what the user hears when it cannot."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+
+from draftline import DraftlineError
+from tests.conformance.backends import TOLERANCE, VLLM_ENVIRONMENT, needs_vllm, only, open_llm
+
+pytestmark = needs_vllm
+PROMPT = list(range(5, 45))
+
+
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch):
+    for name, value in VLLM_ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+
+
+def test_the_cause_of_a_failure_in_vllms_own_process_is_in_the_error(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    for path in folder.glob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(DraftlineError, match=r"vLLM did not start: SafetensorError: .*not fully covered"):
+        open_llm("vllm", folder)
+
+
+def test_overrides_and_an_adapter_apply_and_a_context_too_long_for_the_cache_is_fitted(model, tmp_path):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+    overrides = {"rope_parameters": rope, "max_position_embeddings": 100_000}
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32", **overrides)
+    lora = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["q_proj", "v_proj", "up_proj"], init_lora_weights=False)
+    oracle = peft.get_peft_model(base, lora).eval()
+    oracle.save_pretrained(tmp_path)
+
+    with pytest.warns(UserWarning, match=r"room for a context of [\d,]+ tokens, not the model's 100,000"):
+        llm = open_llm("vllm", model, kv_cache_gib=0.005, adapter=tmp_path, config_overrides=overrides)
+    with llm:
+        candidate = only(llm.generate([PROMPT], temperature=0, max_tokens=8, ignore_eos=True))
+        assert llm.generate([PROMPT * 2000])[0].error_code == "prompt_too_long"
+    with torch.no_grad():
+        logprobs = oracle(torch.tensor([PROMPT + candidate.token_ids])).logits[0, len(PROMPT) - 1 : -1].log_softmax(-1)
+    assert candidate.token_ids == logprobs.argmax(-1).tolist()
+    assert candidate.token_logprobs == pytest.approx(logprobs.amax(-1).tolist(), abs=TOLERANCE)
