@@ -14,6 +14,8 @@ class InputConfig(Section):
     format: Literal["auto", "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "openai-batch"] = "auto"
     encoding: str = "auto"
     delimiter: str = "auto"
+    quotes: bool | Literal["auto"] = "auto"
+    """Whether quotes enclose a table's cells. `auto` says yes, but refuses a cell that would swallow whole rows."""
     sheet: str | None = None
     prompt_column: str | None = None
     context_column: str | None = "auto"

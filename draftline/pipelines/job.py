@@ -23,9 +23,9 @@ from draftline.decoding.noise import SAMPLER_VERSION
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.execute import running
-from draftline.pipelines.input.chunks import chunk_name, chunk_numbers
 from draftline.pipelines.input.files import InputFile
 from draftline.pipelines.input.scan import FileScan, ScanTask, scan_file, scan_here
+from draftline.pipelines.input.staging import chunk_name, chunk_numbers
 from draftline.pipelines.output.folder import Inventory, OutputFolder, discard_staging, refuse_occupied, staging_of
 from draftline.pipelines.output.job_output import JobOutput
 from draftline.pipelines.output.manifest import (

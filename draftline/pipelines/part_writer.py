@@ -21,7 +21,7 @@ from draftline.engine.table import CHAT_COLUMNS
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.draws import Draws
-from draftline.pipelines.input.chunks import read_staged
+from draftline.pipelines.input.staging import read_staged
 from draftline.pipelines.output.folder import OutputFolder
 from draftline.pipelines.output.manifest import Unit
 from draftline.pipelines.output.parts import Footer, Totals

@@ -6,22 +6,25 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 
 from draftline.configs import DecodingConfig, JobConfig
 from draftline.engine.backends import Hardware, ResolvedSettings, resolve
-from draftline.errors import RefusedError
-from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines.input.columns import (
-    check_prompt_source,
+from draftline.engine.columns import (
+    context_candidates,
     find_column,
     id_candidates,
     missing_column,
     prompt_candidates,
 )
+from draftline.engine.records import final_assistant_warning
+from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.input.columns import check_prompt_source
 from draftline.pipelines.input.files import InputFile
 from draftline.pipelines.input.hub import locate, pinned
-from draftline.pipelines.input.scan import FileScan, Scanner, ScanTask, refuse_repeated_ids, scan_file
+from draftline.pipelines.input.scan import FileScan, Scanner, ScanTask, keep_example, refuse_repeated_ids, scan_file
 from draftline.pipelines.input.schema import ColumnTypes, add_types, input_schema, json_columns
 from draftline.pipelines.output.manifest import Plan, PlannedFile, encode_schema
 from draftline.pipelines.storage import Location
@@ -30,6 +33,9 @@ _CANDIDATES_PER_PART = 1000
 _SMALL_PART_ROWS = 8
 _PARTS_PER_ACTOR = 8
 _MOST_PARTS = 20_000
+_PART_BYTES = 32 * 2**20
+_PART_BYTES_WHEN_ROWS_ARE_SET = 256 * 2**20
+_MOST_NOTES = 10
 
 
 @dataclass(frozen=True)
@@ -42,16 +48,22 @@ class Survey:
     decodings: list[DecodingConfig]
     """Examples of the rows' own settings."""
     warnings: list[str]
+    scans: list[FileScan]
 
     def plan(self, config: JobConfig, actors: int) -> Plan:
-        total = sum(file.rows for file in self.files)
-        return Plan(
-            rows_total=total,
-            rows_per_part=config.output.rows_per_part or _rows_per_part(total, actors, config.decoding.n),
-            limit=self.limit,
-            input_schema=encode_schema(self.schema),
-            files=self.files,
-        )
+        """Parts are as many rows as suit the usual row, and are cut short where larger rows would overfill one."""
+        total, rows = sum(file.rows for file in self.files), config.output.rows_per_part
+        budget = _PART_BYTES_WHEN_ROWS_ARE_SET if rows else _PART_BYTES
+        if rows is None:
+            usual = np.median([np.median(scan.part_bytes(config.decoding)) for scan in self.scans if scan.rows])
+            # With room to spare, so that few parts need cutting.
+            rows = min(_rows_per_part(total, actors, config.decoding.n), max(1, int(0.8 * budget / max(1, usual))))
+        files = [
+            file.model_copy(update={"cuts": _cuts(scan.part_bytes(config.decoding), rows, budget)})
+            for file, scan in zip(self.files, self.scans, strict=True)
+        ]
+        schema = encode_schema(self.schema)
+        return Plan(rows_total=total, rows_per_part=rows, limit=self.limit, input_schema=schema, files=files)
 
 
 def survey_input(
@@ -75,9 +87,16 @@ def survey_input(
     refuse_repeated_ids(scans, config)
 
     schema = input_schema(types)
-    warnings = [
-        f"{scan.file.name} is not UTF-8, so it is read as Windows-1252" for scan in scans if scan.encoding == "cp1252"
+    warnings = [note for scan in scans for note in scan.notes]
+    warnings += [
+        f"{scan.unreadable:,} record(s) cannot be read and will be error rows, such as {scan.first_error}"
+        for scan in scans
+        if scan.unreadable
     ]
+    if len(warnings) > _MOST_NOTES:
+        warnings[_MOST_NOTES:] = [f"and {len(warnings) - _MOST_NOTES:,} more such notes on the input's files"]
+    if config.input.final_assistant is None and (answered := sum(scan.final_assistants for scan in scans)):
+        warnings.append(final_assistant_warning(answered))
     warnings += [
         f"{file.name} has no prompt column, so its rows will be error rows"
         for file in planned
@@ -88,8 +107,12 @@ def survey_input(
         for name in json_columns(schema)
         if not (name == "body" and any(batch_files))
     ]
-    decodings = {kind: decoding for scan in scans for kind, decoding in scan.decodings.items()}
-    return Survey(planned, schema, limit if limit == total else None, list(decodings.values()), warnings)
+    examples: dict[frozenset[str], DecodingConfig] = {}
+    for scan in scans:
+        for kind, decoding in scan.decodings.items():
+            keep_example(examples, kind, decoding)
+    decodings = [examples[kind] for kind in sorted(examples, key=sorted)]
+    return Survey(planned, schema, limit if limit == total else None, decodings, warnings, scans)
 
 
 def choose(config: JobConfig, row_decodings: Sequence[DecodingConfig], hardware: Hardware) -> ResolvedSettings:
@@ -142,7 +165,8 @@ def describe_plan(config: JobConfig, plan: Plan) -> list[str]:
     def prompt(file: PlannedFile) -> str:
         if file.format == "openai-batch":
             return "the Batch requests"
-        return "the template" if config.input.template else f"column {file.prompt_column!r}"
+        joined = f" joined with {file.context_column!r} after a blank line" if file.context_column else ""
+        return "the template" if config.input.template else f"column {file.prompt_column!r}{joined}"
 
     files = [file for file in plan.files if file.rows]
     usable = [file for file in files if file.prompt_column or config.input.template or file.format == "openai-batch"]
@@ -171,16 +195,30 @@ def _planned(scan: FileScan, config: JobConfig) -> PlannedFile:
         what = f"{scan.file.name} has no column {config.input.id_column!r}"
         raise missing_column(what, list(columns), "correct input.id_column")
     from_column = config.input.template is None and scan.format != "openai-batch"
+    prompt_column = find_column(columns, prompt_candidates(config.input)) if from_column else None
     return PlannedFile(
         name=scan.file.name,
         format=scan.format,
         rows=scan.rows,
-        prompt_column=find_column(columns, prompt_candidates(config.input)) if from_column else None,
+        prompt_column=prompt_column,
+        context_column=find_column(columns, context_candidates(config.input, prompt_column)),
         id_column=id_column,
         size=scan.file.size,
         stamp=scan.file.stamp,
         digest=scan.digest,
     )
+
+
+def _cuts(row_bytes: np.ndarray, rows_per_part: int, budget: int) -> list[int]:
+    """The rows at which a part starts early, since the one before is full. A part has at least one row."""
+    cuts, start = [], 0
+    while start < len(row_bytes):
+        rows = row_bytes[start : start + rows_per_part]
+        fitting = max(1, int(np.searchsorted(np.cumsum(rows), budget, side="right")))
+        start += fitting
+        if fitting < len(rows):
+            cuts.append(start)
+    return cuts
 
 
 def _rows_per_part(rows: int, actors: int, candidates: int) -> int:

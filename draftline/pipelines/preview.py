@@ -7,22 +7,25 @@ from dataclasses import replace
 from draftline.actors.pool import gpus_per_actor
 from draftline.actors.worker_rows import Row, RowEncoder
 from draftline.configs import JobConfig
+from draftline.configs.recipe import Step
 from draftline.console import show
 from draftline.decoding.types import Request, Result
 from draftline.engine.backends import Hardware
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.input.chunks import FileReader
-from draftline.pipelines.input.files import InputFile, find_files
+from draftline.pipelines.input.files import InputFile
 from draftline.pipelines.input.rows import RowReader
 from draftline.pipelines.input.scan import scan_here
-from draftline.pipelines.output.folder import OutputFolder, refuse_occupied
+from draftline.pipelines.output.folder import refuse_occupied
+from draftline.pipelines.output.job_output import JobOutput
 from draftline.pipelines.output.manifest import Plan
 from draftline.pipelines.output.report import JobReport
 from draftline.pipelines.plan import choose, describe_plan, survey_input
-from draftline.pipelines.resume import keep_resolved, refuse_changes
+from draftline.pipelines.resume import find_input, keep_resolved, refuse_changes
 from draftline.pipelines.storage import Location, storage_refusals
 
 _ROWS_COUNTED = 1000
+_BYTES_COUNTED = 16 * 2**20
 _ROWS_SHOWN = 3
 _CHARACTERS_SHOWN = 2000
 
@@ -30,8 +33,9 @@ _CHARACTERS_SHOWN = 2000
 def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
     with storage_refusals():
         location = Location.parse(config.output.path) if config.output.path else None
-        files, skipped = find_files(config.input, location)
-        folder = OutputFolder.find(location) if location else None
+        output = JobOutput.find(location) if location else None
+        [step], files, skipped = find_input([Step(config)], location, output)
+        config, folder = step.config, output.folders[0] if output else None
         if folder:
             refuse_changes(folder, config, files, limit)
             config = keep_resolved(folder.manifest, config)
@@ -40,7 +44,7 @@ def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
             refuse_occupied(location)
         survey = survey_input(config, files, limit, None, scan_here)
         plan = folder.manifest.plan if folder else survey.plan(config, config.cluster.actors or 1)
-        rows = list(itertools.islice(read_rows(config, files, plan), _ROWS_COUNTED))
+        rows = list(_first_rows(read_rows(config, files, plan)))
     checkpoint = Checkpoint.open(config.model)
     encoder = RowEncoder(checkpoint, config.input)
     here = Hardware.here(config.engine_settings())
@@ -53,6 +57,8 @@ def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
     encoded = [encoder.encode(row) for row in rows]
     requests = [each for each in encoded if isinstance(each, Request)]
     failures = [each for each in encoded if isinstance(each, Result)]
+    for note in dict.fromkeys(note for request in requests for note in request.notes):
+        show(f"warning: {note}")
     if requests:
         show(*_token_counts(requests, len(rows), plan.rows_total))
     if failures:
@@ -67,10 +73,16 @@ def read_rows(config: JobConfig, files: Sequence[InputFile], plan: Plan) -> Iter
     """The job's rows, straight from its input files."""
     reader, schema = RowReader(config), plan.columns()
     for file, planned in zip(files, plan.files, strict=False):
-        start = 0
         for chunk in FileReader(file, config.input).chunks(planned.rows):
-            yield from reader.read(planned.source, start, chunk.table, schema)[0]
-            start += len(chunk.table)
+            yield from reader.read(planned.source, chunk.start, chunk.table, schema)[0]
+
+
+def _first_rows(rows: Iterator[Row]) -> Iterator[Row]:
+    size = 0
+    for row in itertools.islice(rows, _ROWS_COUNTED):
+        yield row
+        if (size := size + row.nbytes) > _BYTES_COUNTED:
+            return
 
 
 def _token_counts(requests: list[Request], counted: int, total: int) -> list[str]:

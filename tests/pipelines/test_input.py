@@ -1,43 +1,22 @@
 """Files as people save them, read without Ray."""
 
+import bz2
 import datetime
 import gzip
 import json
+import lzma
+import math
+import re
 
+import jinja2
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from draftline import RefusedError
-from draftline.pipelines.input.chunks import FileReader
-from draftline.pipelines.input.files import find_files
-from draftline.pipelines.input.rows import RowReader
-from draftline.pipelines.input.scan import scan_here
-from draftline.pipelines.input.text import MAX_RECORD_CHARACTERS
-from draftline.pipelines.plan import survey_input
+from draftline.pipelines.input.record import MAX_RECORD_CHARACTERS
 from draftline.pipelines.storage import Location
-
-
-class Read:
-    def __init__(self, bench, limit=None, **settings):
-        config = bench.config(**settings)
-        files, self.skipped = find_files(config.input, Location.parse(bench.output))
-        self.survey = survey_input(config, files, limit, None, scan_here)
-        self.rows, self.inputs = [], []
-        for file, planned in zip(files, self.survey.files, strict=False):
-            start = 0
-            for chunk in FileReader(file, config.input).chunks(planned.rows):
-                rows, inputs = RowReader(config).read(planned.source, start, chunk.table, self.survey.schema)
-                self.rows += rows
-                self.inputs += inputs.to_pylist()
-                start += len(rows)
-        self.prompts = [(row.id, row.error.message if row.error else row.prompt) for row in self.rows]
-
-
-def read_bytes(bench, name, data, **settings):
-    (bench.input / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return Read(bench, **settings)
-
+from tests.pipelines.reading import Read, read_bytes
 
 RECORDS = [
     {"id": "007", "prompt": "Café, or “tea”; which?", "note": "NA"},
@@ -77,6 +56,13 @@ SAME_ROWS = {
     "windows.jsonl": ("\n" + JSONL.replace("}\n", "}\r\n\r\n")).encode("utf-16"),
     "members.jsonl.gz": b"".join(gzip.compress(line.encode()) for line in JSONL.splitlines(True)),
     "packed.jsonl.zst": zstd(JSONL),
+    "fast.jsonl.bz2": bz2.compress(JSONL.encode(), 1),
+    "packed.csv.xz": lzma.compress(CSV.encode()),
+    "misnamed.jsonl": gzip.compress(JSONL.encode()),
+    "unpacked.jsonl.gz": JSONL,
+    "utf32.csv": CSV.encode("utf-32"),
+    "utf16.json": json.dumps(RECORDS, ensure_ascii=False).encode("utf-16-le"),
+    "last-comma.json": json.dumps(RECORDS)[:-1] + ",\n]\n",
     "lines.json": JSONL.encode("utf-8-sig"),
     "array.json": json.dumps(RECORDS, indent=2),
     "array.jsonl": json.dumps(RECORDS),
@@ -112,6 +98,12 @@ def test_one_column_keeps_its_commas_and_unquoted_tsv_its_quotes(bench):
         ("a.jsonl.zst", zstd(JSONL)[:-8], "a.jsonl.zst is corrupt"),
         ("a.parquet", b"PAR1 cut short", "a.parquet is corrupt"),
         ("a.parquet", b"", "a.parquet is corrupt"),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())[:-8], "a.jsonl.xz is corrupt"),
+        ("a.jsonl.bz2", bz2.compress(JSONL.encode())[:-8], "a.jsonl.bz2 is corrupt"),
+        ("a.arrow", b"ARROW1 cut short", "a.arrow is corrupt"),
+        ("a.json", '[{"prompt": "a"},,{"prompt": "b"},]', "not a valid JSON array"),
+        ("a.json", '[{"prompt": "a"}] [{"prompt": "b"}]', "not a valid JSON array"),
+        ("a.json", '[{"prompt": "a"}]]', "not a valid JSON array"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": oops}]', "a.json is not a valid JSON array: line 2"),
         ("a.json", '[{"prompt": "a"}', "ends inside the array"),
         ("a.json", '{\n  "data": []\n}', "spread over several lines"),
@@ -122,7 +114,7 @@ def test_one_column_keeps_its_commas_and_unquoted_tsv_its_quotes(bench):
             r"'1' \(a.jsonl line 1 and a.jsonl line 3",
         ),
     ],
-    ids=range(18),
+    ids=range(24),
 )
 def test_an_unusable_file_is_refused_by_name_and_cause(bench, name, data, message):
     with pytest.raises(RefusedError, match=message):
@@ -291,3 +283,75 @@ def test_a_path_with_credentials_is_refused_without_repeating_them():
     with pytest.raises(RefusedError, match="cannot hold credentials") as refusal:
         Location.parse("s3://KEY:hunter2@bucket/in")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_json_array_holds_what_pythons_own_writer_can(bench):
+    records = [
+        {"prompt": r"NaN and Infinity, \ud83d \\ud" + "\nNaN 😀", "score": math.inf, "big": 2**70},
+        {"prompt": "\ud83d"},
+        [1],
+        {"prompt": "x" * (2**18 - 200) + "NaN" * 100, "score": math.nan},
+    ]
+    read = read_bytes(bench, "a.json", json.dumps(records, indent=1))
+    assert [row.origin for row in read.rows] == [f"a.json line {line}" for line in (2, 7, 10, 13)]
+    assert [row.prompt for row in read.rows] == [records[0]["prompt"], None, None, records[3]["prompt"]]
+    assert (read.inputs[0]["score"], read.inputs[0]["big"]) == (math.inf, str(2**70))
+    assert math.isnan(read.inputs[3]["score"])
+
+
+def test_a_bad_byte_fails_its_own_record_in_any_format(bench):
+    (bench.input / "a.json").write_bytes(b'[{"prompt": "caf\xe9"}, {"prompt": "ok"}]')
+    read = read_bytes(bench, "b.csv", "prompt\nun café au lait\ndu thé vert\n".encode() + b"un caf\xe9 noir\n")
+    assert [row.prompt for row in read.rows] == [None, "ok", "un café au lait", "du thé vert", None]
+    assert all("input.encoding" in warning for warning in read.survey.warnings)
+    assert len(read.survey.warnings) == 2
+
+
+def test_the_users_encoding_and_delimiter_win(bench):
+    prompt = "Jaké je dnes počasí v Brně?"
+    read = read_bytes(bench, "a.csv", f"id,prompt\n1,{prompt}\n".encode("cp1250"))
+    assert "input.encoding" in read.survey.warnings[0]
+    read = Read(bench, input__encoding="windows-1250")
+    assert (read.prompts, read.survey.warnings) == ([("1", prompt)], [])
+    assert read_bytes(bench, "a.csv", "id~prompt\n1~a,b;c\n", input__delimiter="~").prompts == [("1", "a,b;c")]
+
+
+def test_an_accent_after_a_long_run_of_ascii_is_read(bench):
+    text = "prompt\n" + ("plain text " * 1000 + "\n") * 150 + "un café\n"
+    assert read_bytes(bench, "a.csv", text.encode("cp1252")).rows[-1].prompt == "un café"
+
+
+def test_nan_is_null_to_a_template(bench):
+    bench.write("a.jsonl", [{"q": "a", "hint": math.nan, "meta": {"x": math.nan}}])
+    assert Read(bench, input__template="{{ q }}{% if hint %}{{ hint }}{% endif %}").rows[0].prompt == "a"
+    for template in ("{{ hint }}", "{{ row['hint'] }}", "{{ meta.x }}"):
+        assert Read(bench, input__template=template).rows[0].error.code == "invalid_row"
+
+
+@pytest.mark.parametrize(
+    "runaway",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% for a in q %}{% for b in q %}{% for c in q %}{% endfor %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% set s = namespace(t=q) %}{% for a in range(99) %}{% set s.t = s.t ~ s.t %}{% endfor %}",
+        "{% for a in range(99999) %}{{ q }}{% endfor %}",
+        "{{ q * 10**10 }}",
+        "{{ 9 ** (9 ** 9) }}",
+    ],
+)
+def test_a_runaway_template_fails_its_row_alone(bench, runaway):
+    bench.write("a.jsonl", [{"q": "x" * 1000}, {"q": ""}])
+    rows = Read(bench, input__template="{% for once in q[:1] %}" + runaway + "{% endfor %}fine").rows
+    assert re.search("input.template failed: .*(over the limit|too large)", rows[0].error.message)
+    assert rows[1].prompt == "fine"
+
+
+def test_a_templates_loops_and_filters_work_as_in_jinja(bench):
+    source = (
+        "{% for x in items if x %}{{ loop.index }}/{{ loop.length }}={{ (x ~ '!') | upper }}{% endfor %}"
+        "{% filter upper %}{{ items | select | join('+') }}{% endfilter %}{% set t | trim %} a {% endset %}{{ t * 2 }}"
+        "{% for x in nothing | default([]) %}{% else %}{{ 2 ** 3 + 1 }}{% endfor %}"
+    )
+    bench.write("a.jsonl", [{"items": ["a", "", "b"], "nothing": None}])
+    assert Read(bench, input__template=source).rows[0].prompt == jinja2.Template(source).render(items=["a", "", "b"])

@@ -1,19 +1,8 @@
 """Checking a job's settings against the columns that its input has."""
 
 from draftline.configs import InputConfig
-from draftline.engine.columns import cell, find_column, id_candidates, id_text, missing_column, prompt_candidates
+from draftline.engine.columns import find_column, missing_column, prompt_candidates
 from draftline.pipelines.input.template import Template
-
-__all__ = [
-    "Template",
-    "cell",
-    "check_prompt_source",
-    "find_column",
-    "id_candidates",
-    "id_text",
-    "missing_column",
-    "prompt_candidates",
-]
 
 _OPTIONAL_COLUMNS = ("continuation_column", "context_column", "tools_column", "chat_template_kwargs_column")
 

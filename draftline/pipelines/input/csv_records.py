@@ -1,156 +1,94 @@
-"""CSV and TSV as spreadsheets and people save them. Every cell stays text."""
+"""CSV and TSV through the standard library's reader. Every cell stays text."""
 
 import csv
+import io
 import itertools
-import json
 import re
-from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Collection, Iterator
 
+from draftline.configs import InputConfig
 from draftline.errors import RefusedError
 from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.text import MAX_RECORD_CHARACTERS, Record, fold, is_unicode, open_text, read_lines
+from draftline.pipelines.input.header import SAMPLE_ROWS, Cells, find_header, is_named, table_records, width
+from draftline.pipelines.input.record import MAX_RECORD_CHARACTERS, Record
+from draftline.pipelines.input.text import open_text, read_lines
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
-_SAMPLE_LINES = 100
-
-
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    header: list[str]
-    header_line: int
-    padded: bool
-    """Whether a space follows the delimiter, in the header and in most rows."""
+_QUOTE_REMEDY = 'write a quote inside a quoted cell as "", or set input.quotes: false if quotes are plain text'
 
 
-def read_csv(file: InputFile, encoding: str, named_format: str, wanted: Collection[str]) -> Iterator[Record]:
-    """`wanted` holds folded column names, one of which marks the header among any titles above it."""
+def read_csv(
+    file: InputFile, encoding: str, named_format: str, config: InputConfig, wanted: Collection[str], notes: list[str]
+) -> Iterator[Record]:
+    """`wanted` holds folded column names. The delimiter is the one under which the header names one of them."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(file, encoding) as text:
-        lines = (line.lstrip("\ufeff") for line in read_lines(text, file.name) if line != "\x1a")
-        sample = list(
-            itertools.islice(itertools.dropwhile(lambda pair: not pair[1].strip(), enumerate(lines, 1)), _SAMPLE_LINES)
-        )
-        layout = _find_layout([line for _, line in sample], named_format, wanted)
-        if layout is None:
-            return
-        names = _column_names(layout.header, file.name)
-        body = itertools.chain((line for _, line in sample[layout.header_line :]), lines)
-        for line, cells in _split(body, layout, sample[0][0] + layout.header_line, file.name):
-            if cells is None:
-                yield Record(line, error='text follows a closing quote; write a quote inside a quoted cell as ""')
-            elif _filled(cells) and (cells != layout.header or len(cells) == 1):  # joined files repeat their header
-                yield _record(line, cells, names)
+        sample = text.read(2**20).lstrip("\ufeff")
+    if hint := re.match(r'(\s*)"?sep=([^"\n])"?\n', sample):  # Excel's own
+        sample = f"{hint[1]}\n{sample[hint.end() :]}"
+    head = io.StringIO(sample).readlines()
+    stated = config.delimiter if config.delimiter != "auto" else hint and hint[2]
+    quoting, readings = csv.QUOTE_MINIMAL if config.quotes else csv.QUOTE_NONE, []
+    for delimiter in stated or ("\t,;|" if named_format == "tsv" else ",;|\t"):
+        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=delimiter != " ", quoting=quoting)
+        found = list(itertools.islice(((reader.line_num, cells) for cells in reader if width(cells)), SAMPLE_ROWS))
+        if rows := [cells for _, cells in found]:
+            at = find_header(rows, wanted)
+            regular = len(rows[at]) > 1 and len(set(map(len, rows[at:]))) == 1
+            rank = (is_named(rows[at], wanted), regular, len(rows[at]) > 1, -at, len(rows[at]))
+            readings.append((rank, delimiter, at, *found[at]))
+    if not readings:
+        return
+    # No reading may take for titles the rows that another reads as a regular table.
+    latest = min((line for rank, _, _, line, _ in readings if rank[1]), default=len(sample))
+    _, delimiter, titles, line, header = max((each for each in readings if each[3] <= latest), key=lambda each: each[0])
+    below = head[line - 1 : line + SAMPLE_ROWS]
+    spaced = [cells[-1].startswith(" ") for cells in csv.reader(below, delimiter=delimiter) if len(cells) > 1]
+    padded = spaced[:1] == [True] and 2 * sum(spaced[1:]) > len(spaced[1:])  # `a, b` in the header and most rows
+    delimiter = delimiter if stated or len(header) > 1 else "\x1f"  # with one column, a comma is part of the text
+    dialect = csv.reader([], delimiter=delimiter, skipinitialspace=padded, quoting=quoting, strict=True).dialect
+    lines = itertools.islice(read_lines(file, encoding), line, None)
+    body = _split(lines, line + 1, dialect, len(header), config.quotes == "auto", file.name)
+    yield from table_records(body, header, titles, file.name, notes)
 
 
-def _record(line: int, cells: list[str], names: list[str]) -> Record:
-    if _filled(cells[len(names) :]):
-        cause = f"the row has {len(cells)} cells but the header has {len(names)}"
-        return Record(line, error=f"{cause}; put quotes around a cell that holds the delimiter")
-    values = {
-        name or f"column_{number}": cell
-        for number, (name, cell) in enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1)
-        if name or cell.strip()
-    }
-    text = json.dumps(values, ensure_ascii=False)
-    if not is_unicode(text):
-        return Record(line, error="the text is not in the same encoding as the rest; save the file as UTF-8")
-    return Record(line, values, text)
-
-
-def _split(lines: Iterator[str], layout: _Layout, line: int, name: str) -> Iterator[tuple[int, list[str] | None]]:
-    """Each record's first line and its cells, or None if its quotes are wrong."""
+def _split(
+    lines: Iterator[str], line: int, dialect: csv.Dialect, columns: int, may_be_unquoted: bool, name: str
+) -> Iterator[tuple[int, Cells | Record]]:
+    """Each record's first line and its cells. Many tools write TSV unquoted, so a cell may just start with a quote."""
     taken: list[str] = []
     again: deque[str] = deque()
+    tabs = dialect.delimiter == "\t"
 
     def take() -> str | None:
-        text = again.popleft() if again else next(lines, None)
-        if text is not None:
+        if (text := again.popleft() if again else next(lines, None)) is not None:
             taken.append(text)
         return text
 
+    def is_row(text: str) -> bool:
+        first, *others = text.split(dialect.delimiter)
+        return len(others) + 1 == columns > 1 and (first.strip() != "" if tabs else first.isdigit())
+
     while True:
-        reader = csv.reader(iter(take, None), delimiter=layout.delimiter, skipinitialspace=layout.padded, strict=True)
+        cells: Cells | Record | None
         try:
-            for cells in reader:
-                yield line, cells
-                line += len(taken)
-                taken.clear()
-            return
-        except csv.Error:
-            # Many tools write TSV with no quoting, so a cell may simply start with a quote.
-            plain = taken[0].removesuffix("\n").split(layout.delimiter)
-            unquoted = layout.delimiter == "\t" and len(plain) == len(layout.header)
-            if len(taken) > 1 and not unquoted:
+            if (cells := next(csv.reader(iter(take, None), dialect), None)) is None:
+                return
+            merged = may_be_unquoted and (len(taken) > 1 or 0 < len(cells) < columns) and width(cells)
+            if merged and all(map(is_row, filter(str.strip, taken))):
                 raise RefusedError(
-                    f"{name} line {line} opens a quote that is not closed properly, so the rows after it cannot be "
-                    'told apart; close it, and write a quote inside a quoted cell as ""'
-                ) from None
-            yield line, plain if unquoted else None
-            line += 1
+                    f"{name} lines {line} to {line + len(taken) - 1} are one row if quotes enclose a cell, and whole "
+                    "rows if they are plain text; set input.quotes to true for the first, or false for the second"
+                )
+        except csv.Error:
+            cells = taken[0].removesuffix("\n").split(dialect.delimiter)
+            if not (tabs and len(cells) == columns):
+                if len(taken) > 1:
+                    cause = f"{name} line {line} opens a quote that is not closed properly"
+                    raise RefusedError(f"{cause}; close it, {_QUOTE_REMEDY}") from None
+                cells = Record(line, error=f"text follows a closing quote; {_QUOTE_REMEDY}")
             again.extendleft(reversed(taken[1:]))
-            taken.clear()
-
-
-def _find_layout(sample: list[str], named_format: str, wanted: Collection[str]) -> _Layout | None:
-    stated = re.fullmatch(r'"?sep=(.)"?\n', sample[0]) if sample else None  # Excel's own hint
-    delimiters = (
-        stated[1] if stated else sorted(_DELIMITERS, key=lambda each: (each == "\t") != (named_format == "tsv"))
-    )
-    ranked = []
-    for delimiter in delimiters:
-        reader = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
-        rows = [
-            (reader.line_num, cells) for cells in reader if _filled(cells) and not (stated and reader.line_num == 1)
-        ]
-        if rows:
-            position, named = _header_position([cells for _, cells in rows], wanted)
-            line, cells = rows[position]
-            ranked.append((named, len(cells) > 1, -line if named else 0, len(cells), delimiter, line))
-    if not ranked:
-        return None
-    _, several, _, _, delimiter, line = max(ranked, key=lambda entry: entry[:4])
-    if not several:
-        delimiter = _NO_DELIMITER  # with one column, a comma is part of the text
-    plain = [cells for cells in csv.reader(sample[line - 1 :], delimiter=delimiter) if _filled(cells)]
-    spaced = [cells[-1].startswith(" ") for cells in plain if len(cells) > 1]
-    padded = bool(spaced) and spaced[0] and 2 * sum(spaced[1:]) > len(spaced[1:])
-    reader = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
-    header = next(cells for cells in reader if reader.line_num >= line)
-    return _Layout(delimiter, header, line, padded)
-
-
-def _header_position(rows: list[list[str]], wanted: Collection[str]) -> tuple[int, bool]:
-    """Which row is the header, and whether it names a wanted column."""
-    named = [position for position, cells in enumerate(rows) if any(fold(cell) in wanted for cell in cells)]
-    if not named:
-        usual = Counter(map(len, rows)).most_common(1)[0][0]
-        return next(position for position, cells in enumerate(rows) if len(cells) == usual), False
-    first = named[0]
-    below = rows[first + 1 :]
-    # A title may itself read "Prompt": then a full header and a regular table follow it.
-    is_title = (
-        _filled(rows[first]) == 1
-        and first + 1 in named
-        and _filled(below[0]) > 1
-        and len(below) > 1
-        and all(len(cells) == len(below[0]) for cells in below[:10])
-    )
-    return first + is_title, True
-
-
-def _column_names(header: list[str], name: str) -> list[str]:
-    names = [cell.strip() for cell in header]
-    if not all(map(is_unicode, names)):
-        raise RefusedError(f"the header of {name} is not in the same encoding as the rest; save the file as UTF-8")
-    for column, count in Counter(map(fold, names)).items():
-        if column and count > 1:
-            raise RefusedError(f"{name} has {count} columns named {column!r}; rename all but one")
-    return names
-
-
-def _filled(cells: Iterable[str]) -> int:
-    return sum(1 for cell in cells if cell.strip())
+            del taken[1:]
+        yield line, cells
+        line += len(taken)
+        taken.clear()

@@ -5,129 +5,86 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+import ijson
+
+from draftline.console import first_line
 from draftline.errors import RefusedError
 from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.text import (
-    MAX_RECORD_CHARACTERS,
-    Record,
-    is_unicode,
-    open_text,
-    read_lines,
-    too_large,
-    unicode_encoding,
-)
+from draftline.pipelines.input.record import MAX_RECORD_CHARACTERS, TOO_DEEP, Record, checked_record, too_large
+from draftline.pipelines.input.text import open_text, read_lines
 
-MAX_NESTING = 100
-_TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
-_READ_CHARACTERS = 2**18
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_SPACE = re.compile(r"\s*")
+# Python writes NaN and Infinity, which ijson refuses, and it turns half a surrogate pair into "?". So these pass
+# through it in a disguise that is valid both in and outside a string.
+_MARK = "7305918264013795820461937508246"
+_DISGUISES = {"NaN": f"{_MARK}1", "Infinity": f"{_MARK}2", r"\ud": rf"\n{_MARK}3", r"\uD": rf"\n{_MARK}4"}
+_CUT_WORDS = tuple(word[:end] for word in _DISGUISES for end in range(1, len(word)))
+_DEEPEST_ARRAY = 500
+_PIECE = 2**18
 
 
-def read_json(file: InputFile, named_format: str) -> Iterator[Record]:
+def read_json(file: InputFile, encoding: str, named_format: str) -> Iterator[Record]:
     """The content decides between an array and lines, since tools give both the same extensions."""
-    encoding = unicode_encoding(file)
     with open_text(file, encoding) as text:
-        head = text.read(4096).lstrip()
-    is_array = head.startswith("[") if named_format == "json" else re.match(r"\[\s*\{", head)
+        head = text.read(4096).lstrip("\ufeff").lstrip()
     if re.match(r'\{\s*\n\s*"', head):
-        raise RefusedError(
-            f"{file.name} holds a JSON object spread over several lines; give an array of records or one record a line"
-        )
-    with open_text(file, encoding) as text:
-        yield from _ArrayReader(text, file.name) if is_array else _read_lines(text, file.name)
-
-
-def _read_lines(text: IO[str], name: str) -> Iterator[Record]:
-    for number, given in enumerate(read_lines(text, name), 1):
-        line = given.strip().lstrip("\ufeff")  # files joined with `cat` keep their byte-order marks
-        if not line or line == "\x1a":
-            continue
+        remedy = "give an array of records or one record a line"
+        raise RefusedError(f"{file.name} holds a JSON object spread over several lines; {remedy}")
+    is_array = re.match(r"\[" if named_format == "json" else r"\[\s*\{", head)
+    for line, given in _array_items(file, encoding) if is_array else enumerate(read_lines(file, encoding), 1):
         try:
-            yield _checked(number, json.loads(line), line)
-        except RecursionError:
-            yield Record(number, error=_TOO_DEEP)
-        except ValueError as error:
-            column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-            yield Record(number, error=f"not valid JSON{column}: {getattr(error, 'msg', error)}")
+            if (item := given.strip()) not in ("", "\x1a"):
+                yield checked_record(line, json.loads(item), item)
+        except (ValueError, RecursionError) as error:
+            cause = re.sub(r": line \d+ (column \d+).*", r" at \1", str(error))
+            yield Record(line, error=TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON: {cause}")
 
 
-def _checked(line: int, value: Any, text: str) -> Record:
-    if not isinstance(value, dict):
-        return Record(line, error='the record is not a JSON object such as {"prompt": "..."}')
-    if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value):
-        return Record(line, error=_TOO_DEEP)
-    if not is_unicode(json.dumps(value, ensure_ascii=False) if _ESCAPED_SURROGATE.search(text) else text):
-        return Record(line, error="the text is not valid Unicode; save the file as UTF-8")
-    return Record(line, value, text)
+def _array_items(file: InputFile, encoding: str) -> Iterator[tuple[int, str]]:
+    """Each item's first line and its JSON text. After a syntax error no later item can be trusted."""
+    events: list[tuple[str, Any]] = ijson.sendable_list()
+    parser, item = ijson.basic_parse_coro(events), ijson.ObjectBuilder()
+    line, start, depth, size = 1, 1, 0, 0
+    with open_text(file, encoding) as text:
+        try:
+            for piece in _pieces(text):
+                parser.send(piece.encode())
+                for event, value in events:
+                    if depth == 1:
+                        item, start, size = ijson.ObjectBuilder(), line, 0
+                    before, depth = depth, depth + event.startswith("start") - event.startswith("end")
+                    if depth > _DEEPEST_ARRAY:
+                        raise ValueError(TOO_DEEP)
+                    if before and depth:
+                        item.event(event, value)
+                    if before and depth == 1:
+                        yield start, _undisguised(json.dumps(item.value, ensure_ascii=False, default=float))
+                events.clear()
+                if (size := size + len(piece)) > MAX_RECORD_CHARACTERS + 2 * _PIECE:
+                    raise too_large(file.name, start)
+                line += piece.endswith("\n")
+            if depth:
+                raise ValueError("the file ends inside the array")
+        except RefusedError:
+            raise
+        except (ijson.JSONError, ValueError, ArithmeticError) as error:
+            if not (piece == "]" and depth == 1 and not text.read(_PIECE).strip()):  # a comma after the last item
+                cause = f"line {line}: {first_line(error)}"
+                raise RefusedError(f"{file.name} is not a valid JSON array: {cause}; repair the file") from None
 
 
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        level = [child for child in children if isinstance(child, dict | list)]
-    return bool(level)
+def _pieces(text: IO[str]) -> Iterator[str]:
+    """Lines, or parts of long ones, in disguise. A bracket that ends one is a piece of its own."""
+    while piece := text.readline(_PIECE).lstrip("\ufeff"):
+        while piece.endswith(_CUT_WORDS) and len(piece) < 2 * _PIECE and (more := text.read(1)):
+            piece += more
+        piece = piece.encode(errors="backslashreplace").decode()  # a bad byte becomes an escaped surrogate
+        for word, disguise in _DISGUISES.items():
+            piece = piece.replace(word, disguise)
+        head, bracket, tail = piece.rpartition("]")
+        yield from filter(None, [piece] if tail.strip() else [head, bracket, tail])
 
 
-class _ArrayReader:
-    """Walks one top-level array through a sliding window. After a syntax error no later record can be trusted."""
-
-    def __init__(self, text: IO[str], name: str) -> None:
-        self._text, self._name = text, name
-        self._window, self._at, self._line = "", 0, 1
-        self._decoder = json.JSONDecoder()
-
-    def __iter__(self) -> Iterator[Record]:
-        self._expect("[")
-        while self._peek() != "]":
-            value, end = self._decode()
-            yield _checked(self._line, value, self._window[self._at : end])
-            self._advance(end)
-            if self._peek() != "]":
-                self._expect(",")
-        self._expect("]")
-        if self._peek():
-            raise self._broken("text follows the array")
-
-    def _decode(self) -> tuple[Any, int]:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._window, self._at)
-                if end < len(self._window) or not self._read_more():
-                    return value, end
-            except RecursionError:
-                raise self._broken(_TOO_DEEP) from None
-            except ValueError as error:
-                cut_short = getattr(error, "pos", 0) > len(self._window) - 16 or "Unterminated" in str(error)
-                if cut_short and len(self._window) - self._at > MAX_RECORD_CHARACTERS:
-                    raise too_large(self._name, self._line) from None
-                if not (cut_short and self._read_more()):
-                    self._advance(getattr(error, "pos", self._at))
-                    raise self._broken(getattr(error, "msg", str(error))) from None
-
-    def _peek(self) -> str:
-        """The next character that is not white space; empty at the end of the file."""
-        while True:
-            space = _SPACE.match(self._window, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._window) or not self._read_more():
-                return self._window[self._at : self._at + 1]
-
-    def _expect(self, character: str) -> None:
-        if self._peek() != character:
-            raise self._broken(f"expected {character!r}" if self._peek() else "the file ends inside the array")
-        self._at += 1
-
-    def _advance(self, to: int) -> None:
-        self._line += self._window.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        more = self._text.read(max(_READ_CHARACTERS, len(self._window) - self._at))
-        if more:
-            self._window, self._at = self._window[self._at :] + more, 0
-        return bool(more)
-
-    def _broken(self, cause: str) -> RefusedError:
-        return RefusedError(f"{self._name} is not a valid JSON array: line {self._line}: {cause}; repair the file")
+def _undisguised(text: str) -> str:
+    for word, disguise in _DISGUISES.items():
+        text = text.replace(disguise, word)
+    return text

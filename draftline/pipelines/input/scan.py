@@ -1,25 +1,34 @@
 """One pass over each input file: count, stage and describe its records, then check that no id repeats."""
 
-import contextlib
+import array
 import hashlib
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from draftline.configs import DecodingConfig, JobConfig
+from draftline.engine.arrow_records import without_padding
+from draftline.engine.columns import cell, find_column, prompt_candidates
+from draftline.engine.records import as_prompt, ends_with_assistant
+from draftline.engine.vllm.checks import decoding_gaps
 from draftline.errors import RefusedError, RowError
-from draftline.pipelines.input.chunks import FileReader, chunk_name, write_chunk
+from draftline.pipelines.input.chunks import FileReader
 from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.rows import RowReader, batch_call, place_name, positional_id
+from draftline.pipelines.input.rows import ARROW_FORMATS, RowReader, batch_call, place_name, positional_id
 from draftline.pipelines.input.schema import ColumnTypes, add_types
+from draftline.pipelines.input.staging import Chunk, staged
 from draftline.pipelines.storage import Location
 
-_MAX_DECODING_KINDS = 64
+_REMEMBERED_SETTINGS = 1024
+_USUAL_LONGEST_OUTPUT = 32_768
+_BYTES_PER_TOKEN = 16  # its id, two log-probabilities and its text
+_BYTES_PER_TOP_TOKEN = 8
+_COPIES_OF_A_RECORD = 3  # each candidate has it as `input`, as messages and as token ids
 _SUSPECT_IDS = 100
 _EXAMPLES = 3
 
@@ -37,15 +46,29 @@ class ScanTask:
 class FileScan:
     file: InputFile
     format: str
-    encoding: str | None
     digest: str
     rows: int = 0
     types: ColumnTypes = field(default_factory=dict)
     id_hashes: bytearray = field(default_factory=bytearray)
     """Eight bytes for each row."""
-    decodings: dict[frozenset[Any], DecodingConfig] = field(default_factory=dict)
-    """One example of each combination of settings that rows override."""
+    sizes: "array.array[float]" = field(default_factory=lambda: array.array("f"))
+    """Each record's bytes."""
+    own_output: dict[int, "array.array[float]"] = field(default_factory=dict)
+    """By a chunk's start, if its rows have their own settings: the most bytes that each adds to its part."""
+    decodings: dict[frozenset[str], DecodingConfig] = field(default_factory=dict)
+    """An example of the rows' own settings for each combination of what vLLM lacks."""
+    final_assistants: int = 0
+    """Rows whose messages end with an assistant turn."""
+    unreadable: int = 0
     first_error: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def part_bytes(self, decoding: DecodingConfig) -> np.ndarray:
+        """The most bytes that each row adds to its part, under a job's `decoding`."""
+        weights = _most_bytes(np.frombuffer(self.sizes, np.float32).astype(np.float64), decoding)
+        for start, own in self.own_output.items():
+            weights[start : start + len(own)] = np.maximum(weights[start : start + len(own)], own)
+        return weights
 
 
 Scanner = Callable[[Sequence[ScanTask]], Iterable[FileScan]]
@@ -56,19 +79,32 @@ def scan_here(tasks: Sequence[ScanTask]) -> Iterable[FileScan]:
 
 
 def scan_file(task: ScanTask) -> FileScan:
-    reader, rows = FileReader(task.file, task.config.input), RowReader(task.config)
-    scan = FileScan(task.file, reader.format, reader.encoding, task.file.digest())
-    for number, chunk in enumerate(reader.chunks(task.limit)):
-        if task.staging:
-            write_chunk(task.staging / chunk_name(task.number, number), chunk.table)
+    reader = FileReader(task.file, task.config.input)
+    scan = FileScan(task.file, reader.format, task.file.digest(), notes=reader.notes)
+    inspector = _Inspector(scan, task.config)
+    chunks = reader.chunks(task.limit)
+    for chunk in staged(chunks, task.staging, task.number) if task.staging else chunks:
         add_types(scan.types, chunk.types)
-        scan.id_hashes += b"".join(_hash(row_id) for row_id in _ids(task.file, scan.rows, chunk.table))
+        scan.id_hashes += b"".join(_hash(row_id) for row_id in _ids(task.file, chunk))
+        scan.sizes.extend(chunk.sizes)
         scan.rows += len(chunk.table)
-        if scan.first_error is None and (first := chunk.table.select(["line", "error"]).drop_null()[:1].to_pylist()):
-            scan.first_error = f"{task.file.name} line {first[0]['line']}: {first[0]['error']}"
-        for given in chunk.overrides:
-            _note_decoding(scan, given, rows, task.config.decoding)
+        errors = chunk.table.select(["line", "error"]).drop_null()
+        scan.unreadable += len(errors)
+        if scan.first_error is None and (first := errors[:1].to_pylist()):
+            scan.first_error = f"{place_name(task.file.name, scan.format, first[0]['line'])}: {first[0]['error']}"
+        inspector.inspect(chunk)
     return scan
+
+
+def keep_example(
+    examples: dict[frozenset[str], DecodingConfig], kind: frozenset[str], decoding: DecodingConfig
+) -> None:
+    """Keeps the plainest, which is the likeliest to be usable, and is the same whatever order the rows come in."""
+
+    def rank(each: DecodingConfig) -> tuple[Any, ...]:
+        return each.constrained, max(each.logit_bias, default=0), repr(each)
+
+    examples[kind] = min(examples.get(kind, decoding), decoding, key=rank)
 
 
 def refuse_repeated_ids(scans: Sequence[FileScan], config: JobConfig) -> None:
@@ -93,29 +129,70 @@ def refuse_repeated_ids(scans: Sequence[FileScan], config: JobConfig) -> None:
         )
 
 
-def _note_decoding(scan: FileScan, given: Any, rows: RowReader, base: DecodingConfig) -> None:
-    batch = scan.format == "openai-batch"
-    settings = given.get("body") if batch else given
-    if not settings or len(scan.decodings) >= _MAX_DECODING_KINDS:
-        return
-    with contextlib.suppress(RowError):  # that row will say so itself
-        if batch and isinstance(settings, dict):
-            if (kind := frozenset(settings)) not in scan.decodings:
-                scan.decodings[kind] = batch_call(given, base).decoding
-        elif not batch:
-            decoding = rows.rules.decoding(given)
-            scan.decodings.setdefault(frozenset({decoding.strategy, *decoding.model_fields_set}), decoding)
+class _Inspector:
+    """Notes what rows ask for that the plan must know. A row that is wrong is passed over: it will say so itself."""
+
+    def __init__(self, scan: FileScan, config: JobConfig) -> None:
+        self._scan, self._config, self._settings = scan, config, config.engine_settings()
+        self._rules = RowReader(config).rules
+        self._known: dict[int, DecodingConfig] = {}
+
+    def inspect(self, chunk: Chunk) -> None:
+        scan, config, names = self._scan, self._config.input, tuple(chunk.types)
+        is_batch = scan.format == "openai-batch"
+        prompt_column = None if config.template else find_column(names, prompt_candidates(config))
+        has_settings = is_batch or find_column(names, ("decoding",))
+        own = array.array("f", [0] * len(chunk.sizes))
+        for position, values in enumerate(chunk.values):
+            if not values:
+                continue
+            try:
+                if has_settings and (decoding := self._decoding(values, is_batch)):
+                    own[position] = min(_most_bytes(chunk.sizes[position], decoding), 2**60)
+                if is_batch and isinstance(body := values.get("body"), dict) and "continue_final_message" not in body:
+                    scan.final_assistants += ends_with_assistant(body.get("messages"))
+                elif prompt_column and not is_batch:
+                    scan.final_assistants += ends_with_assistant(as_prompt(cell(values, prompt_column), prompt_column))
+            except RowError:
+                continue
+        if has_settings:
+            scan.own_output[chunk.start] = own
+
+    def _decoding(self, values: dict[str, Any], is_batch: bool) -> DecodingConfig | None:
+        given = values.get("body") if is_batch else cell(values, "decoding")
+        if not given or (is_batch and not isinstance(given, dict)):
+            return None
+        settings = [values.get("url"), given | {"messages": None, "prompt": None}] if is_batch else given
+        key = hash(json.dumps(settings, default=str))
+        if key not in self._known:
+            if len(self._known) >= _REMEMBERED_SETTINGS:
+                self._known.clear()
+            if is_batch:
+                decoding = batch_call(values, self._config.decoding).decoding
+            else:
+                decoding = self._rules.decoding(without_padding(given) if self._scan.format in ARROW_FORMATS else given)
+            gaps = frozenset(decoding_gaps(self._settings, decoding, on_gpu=False))
+            keep_example(self._scan.decodings, gaps, decoding)
+            sizes = {name: getattr(decoding, name) for name in ("strategy", "n", "max_tokens", "top_logprobs")}
+            self._known[key] = DecodingConfig.model_construct(**sizes)  # without a schema, which may be large
+        return self._known[key]
 
 
-def _ids(file: InputFile, start: int, chunk: pa.Table) -> Iterator[str]:
-    return (own or positional_id(file.name, index) for index, own in enumerate(chunk["id"].to_pylist(), start))
+def _most_bytes(record_bytes: Any, decoding: DecodingConfig) -> Any:
+    """For one record's size or an array of them. A prompt that is scored has about a token for every four bytes."""
+    tokens = record_bytes / 4 if decoding.strategy == "score" else min(decoding.max_tokens, _USUAL_LONGEST_OUTPUT)
+    output = tokens * (_BYTES_PER_TOKEN + _BYTES_PER_TOP_TOKEN * decoding.top_logprobs)
+    return min(decoding.n, 2**31) * (_COPIES_OF_A_RECORD * record_bytes + output)
+
+
+def _ids(file: InputFile, chunk: Chunk) -> Iterator[str]:
+    own_ids = enumerate(chunk.table["id"].to_pylist(), chunk.start)
+    return (own or positional_id(file.name, index) for index, own in own_ids)
 
 
 def _ids_and_lines(scan: FileScan, config: JobConfig) -> Iterator[tuple[str, int]]:
-    start = 0
     for chunk in FileReader(scan.file, config.input).chunks(scan.rows):
-        yield from zip(_ids(scan.file, start, chunk.table), chunk.table["line"].to_pylist(), strict=True)
-        start += len(chunk.table)
+        yield from zip(_ids(scan.file, chunk), chunk.table["line"].to_pylist(), strict=True)
 
 
 def _hash(row_id: str) -> bytes:

@@ -22,6 +22,7 @@ FORMAT_VERSION = 2
 # Format 1 had none of these settings. These values do what it did.
 FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
     "input": {
+        "quotes": True,
         "context_column": None,
         "tools_column": None,
         "chat_template_kwargs_column": None,
