@@ -69,6 +69,32 @@ def test_a_client_that_leaves_a_plain_request_cancels_it(endpoint, paused):
     wait_for(lambda: endpoint.metrics()["waiting_requests"] == endpoint.metrics()["held_prompts"] == 0)
 
 
+def test_a_request_past_a_limit_gets_a_short_400_and_the_replica_lives(endpoint):
+    links = {f"a{number}": {"$ref": f"#/$defs/a{number + 1}"} for number in range(20_000)}
+    chain = {"$defs": {**links, "a20000": {"type": "null"}}, "$ref": "#/$defs/a0"}
+    replicas = {sample.labels["replica"] for sample in endpoint.samples()}
+    for field, value in [
+        ("no_repeat_ngram_size", 10**20),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": chain}}),
+        ("regex", "a?" * 20_000),
+        ("regex", "q7" * 20 + "a?" * 1_000),  # it compiles, and fails part-way
+        ("stop", ["x"] * 500_000),
+        ("stop", [1] * 1_000_000),
+        ("prompt", "word " * 400_000),
+    ]:
+        status, body = endpoint.raw("/v1/completions", json.dumps({"prompt": "Hello", field: value}).encode())
+        assert (status, json.loads(body)["error"]["param"]) == (400, field)
+        assert len(body) < 500
+    assert {sample.labels["replica"] for sample in endpoint.samples()} == replicas
+
+
+def test_a_small_request_finishes_while_another_could_fill_every_seat(endpoint):
+    with endpoint.complete(["a", "b"], n=128, max_tokens=2000, stream=True, extra=LONG):
+        assert endpoint.complete(max_tokens=4, extra=LONG).usage.completion_tokens == 4
+        assert endpoint.metrics()["running_requests"] == 2
+    wait_for(lambda: endpoint.metrics()["held_prompts"] == 0)
+
+
 def test_a_dead_engine_fails_its_requests_and_is_replaced(endpoint, switches):
     def replica():
         return {sample.labels["replica"] for sample in endpoint.samples()}
