@@ -5,7 +5,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
-.PHONY: install install-vllm model kernels demo lint test test-vllm
+.PHONY: install install-vllm model kernels demo lint test test-vllm test-models
 
 install: .venv/.installed
 
@@ -43,7 +43,11 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint kernels
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) --ignore tests/real_models
+
+# Models above 400M: about 13 GB to download, and 16 GB of memory.
+test-models: kernels
+	$(BIN)/python -m pytest $(PYTEST_ARGS) tests/real_models
 
 # The install compiles nothing, so let the first import cache its bytecode for the many processes that follow.
 test-vllm: export PYTHONDONTWRITEBYTECODE :=

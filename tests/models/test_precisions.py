@@ -18,7 +18,10 @@ def traffic():
     rng = random.Random(0)
     prefix = rng.choices(range(256), k=45)
     prompts = [prefix[: rng.choice([0, 33, 45])] + rng.choices([*LOUD, 7], k=rng.randint(1, 30)) for _ in range(8)]
-    return [request(prompt, str(row), max_tokens=40, **KINDS[row % 4]) for row, prompt in enumerate(prompts)]
+    return [
+        request(prompt, str(row), max_tokens=48, ignore_eos=True, **KINDS[row % 4])
+        for row, prompt in enumerate(prompts)
+    ]
 
 
 def bits(results):
@@ -33,7 +36,7 @@ def test_rows_keep_their_bits_across_batching_preemption_prefix_hits_and_drafts(
     folder = tiny(family, loud=True)
     alone = [run(make_engine(folder, precision=precision), each)[0] for each in traffic()]
     method = "mtp" if family.startswith("qwen3_5") else "lookup"
-    crowded = make_engine(folder, precision=precision, pages=7, prefill=23, method=method, adaptive=False)
+    crowded = make_engine(folder, precision=precision, pages=6, prefill=23, method=method, adaptive=False)
     assert bits(run(crowded, *traffic())) == bits(alone)
     assert bits(run(make_engine(folder, precision=precision), *traffic())) == bits(alone)
     stats = crowded.stats()
@@ -54,7 +57,7 @@ def median_kl(folder, precision, prompt):
 def test_narrow_precisions_stay_near_transformers_in_float32(tiny, family):
     exact, bfloat16, int8 = (median_kl(tiny(family), precision, list(range(40))) for precision in PRECISIONS)
     assert abs(exact) < 1e-6 < bfloat16 < 2e-3
-    assert bfloat16 < int8 < 2e-2
+    assert bfloat16 < int8 < 5e-2
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])

@@ -37,7 +37,7 @@ class StepCost:
                 break
             seconds[size] = min(time_step(size) for _ in range(3 if size == 1 else 2))
         self._sizes = np.array(list(seconds), np.float64)
-        self._seconds = np.array(list(seconds.values()))
+        self._seconds = np.array(list(seconds.values()), np.float64)
         for size, taken in seconds.items():
             self._bound(size, taken)
 

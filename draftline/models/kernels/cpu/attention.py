@@ -147,6 +147,8 @@ def _sweep(
         page = base + reads[read, 0] * kv.strides[0]
         depth, columns = (reads[read, 4], c.shape[1]) if values else (a.shape[1], PAGE_SIZE)
         ahead = base + reads[min(read + 1, len(reads) - 1), 0] * kv.strides[0]
+        if read + 1 == len(reads) and not values:
+            ahead = base + kv.strides[1] + reads[0, 0] * kv.strides[0]  # the first values come next
         tiles = -(-(last - first) // TILE_ROWS)
         hop = size * PANEL // tiles
         for tile in range(tiles):

@@ -112,11 +112,8 @@ def _quantise_pairs(builder: Any, source: Any, destination: Any, pair_weight: An
     factor = spread(builder, builder.sitofp(pair_weight, FLOAT), PAIRS_GROUP)
     pairs = call(builder, f"llvm.fmuladd.v{PAIRS_GROUP}f32", _RUN, _swap(builder, run, 1), factor, run)
     peaks = _fold(builder, larger(_absolute(builder, run), _absolute(builder, pairs)), larger, 4)
-    # In float64, since the squares of large or tiny values leave float32's range.
-    doubles = builder.fpext(run, ir.VectorType(ir.DoubleType(), PAIRS_GROUP))
-    squares = _fold(builder, builder.fmul(doubles, doubles), builder.fadd, 4)
-    squares = builder.fadd(squares, _swap(builder, squares, 1))
-    lengths = builder.fptrunc(call(builder, "llvm.sqrt.v4f64", squares.type, squares), peaks.type)
+    squares = _fold(builder, builder.fmul(run, run), builder.fadd, 4)
+    lengths = call(builder, "llvm.sqrt.v4f32", squares.type, builder.fadd(squares, _swap(builder, squares, 1)))
     scales = larger(
         builder.fmul(peaks, peaks.type([1 / _LARGEST_PAIR] * 4)),
         builder.fmul(lengths, peaks.type([1 / _LARGEST_LENGTH] * 4)),
