@@ -1,7 +1,7 @@
 # From the repository's root:
 #   docker build -f infra/Dockerfile -t draftline .
 #   docker build -f infra/Dockerfile --build-arg EXTRAS='[vllm]' -t draftline:vllm .
-# PyTorch's wheel brings the CUDA libraries, so the host needs only the NVIDIA driver and container toolkit.
+# PyTorch's wheel brings CUDA 13, so the host needs only NVIDIA's driver (580 or later) and container toolkit.
 FROM python:3.11-slim-bookworm
 
 # Triton compiles its launchers with gcc, KubeRay's probes call wget, and the cluster launcher needs rsync and ssh.

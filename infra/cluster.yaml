@@ -1,4 +1,5 @@
-# A cluster on AWS for Ray's launcher: a small head, and spot GPU workers. Set the image, the AMI and the profile, then:
+# A cluster on AWS for Ray's launcher: a small head, and spot GPU workers. Set the image and the AMIs, make the two
+# instance profiles from infra/iam (see docs/clusters.md), then:
 #   ray up infra/cluster.yaml
 #   ray dashboard infra/cluster.yaml    # forwards the Jobs API to 127.0.0.1:8265
 #   draftline submit configs/s3.yaml --address http://127.0.0.1:8265
@@ -27,6 +28,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.xlarge
       ImageId: ami-00000000000000000 # one with Docker, such as the Deep Learning Base AMI for Ubuntu
+      IamInstanceProfile: {Name: draftline-head} # the launcher's default one may not pass a role to the workers
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150}}
   gpu:
@@ -35,7 +37,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g6e.2xlarge
-      ImageId: ami-00000000000000000 # the same, with the NVIDIA driver and container toolkit
+      ImageId: ami-00000000000000000 # the same, with NVIDIA's driver (580 or later) and container toolkit
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: draftline-worker} # may read and write the bucket, so no key is copied anywhere
       BlockDeviceMappings:

@@ -33,7 +33,7 @@ spec:
     rayVersion: "2.61.0"
     authOptions:
       mode: token
-    # The autoscaler tells Draftline what the cluster can grow to, so it need not wait for the workers.
+    # The job starts with the first worker, and takes in the others as they come.
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2

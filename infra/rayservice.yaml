@@ -37,8 +37,10 @@ spec:
           containers:
             - name: ray-head
               image: registry.example.com/draftline:0.1.0
-              env: &api-key # a pod does not start without it, so the endpoint is never open by mistake
-                - name: DRAFTLINE_API_KEY
+              env: &environment
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH # OpenAI's error body when a replica is lost
+                  value: draftline.endpoint.proxy.middlewares
+                - name: DRAFTLINE_API_KEY # a pod does not start without it, so the endpoint is never open by mistake
                   valueFrom:
                     secretKeyRef: {name: draftline, key: DRAFTLINE_API_KEY}
               envFrom:
@@ -64,7 +66,7 @@ spec:
             containers:
               - name: ray-worker
                 image: registry.example.com/draftline:0.1.0
-                env: *api-key
+                env: *environment
                 envFrom:
                   - secretRef: {name: draftline}
                 resources:

@@ -23,6 +23,7 @@ from tests.serve.support import KEY, MODEL, Endpoint
 ROOT = Path(__file__).parent.parent
 TOKEN = "0123456789abcdef" * 4
 PATIENCE_S = 400
+ROWS = 240
 STORE = {"object_store_memory": 100_000_000}
 NODE_TYPES = {
     "ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0},
@@ -39,10 +40,9 @@ class Cluster:
         self.home, self.url = Path(home), f"http://127.0.0.1:{dashboard}"
         provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "gcs_address": f"127.0.0.1:{port}"}
         commands = ["initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"]
-        config = {
+        self._config = {
             "cluster_name": "local",
             "max_workers": 5,
-            "idle_timeout_minutes": 0.15,
             "upscaling_speed": 10,
             "head_node_type": "ray.head.default",
             "provider": provider | {"disable_node_updaters": True, "disable_launch_config_check": True},
@@ -54,7 +54,7 @@ class Cluster:
             **{name: [] for name in ("cluster_synced_files", "rsync_exclude", "rsync_filter")},
             **{f"{name}_commands": [] for name in commands},
         }
-        (self.home / "autoscaler.json").write_text(json.dumps(config))
+        self._configure(idle_timeout_minutes=30)
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # without it Ray asks cloud metadata addresses
         self.environment = os.environ | {
             "HOME": home,
@@ -86,6 +86,16 @@ class Cluster:
         flags = [f"--{name}={value}" for name, value in options.items()]
         self.head = self.start("ray.scripts.scripts", "start", "--head", "--block", *flags, log=self.home / "log")
 
+    def _configure(self, **changes):
+        """The autoscaler reads its file again at each turn."""
+        (self.home / "draft.json").write_text(json.dumps(self._config | changes))
+        (self.home / "draft.json").replace(self.home / "autoscaler.json")
+
+    def shrink(self):
+        self._configure(idle_timeout_minutes=0.01)
+        wait_until(lambda: not self.workers(), self.workers)
+        self._configure(idle_timeout_minutes=30)
+
     def start(self, module, *arguments, log):
         with log.open("w") as output:
             command = [sys.executable, "-m", module, *map(str, arguments)]
@@ -103,7 +113,7 @@ class Cluster:
         return [raylet for raylet in raylets if "__internal_head__" not in family[raylet]]
 
     def submit(self, folder, model, **sections):
-        rows = [{"id": f"row-{number}", "prompt": f"Prompt {number}"} for number in range(120)]
+        rows = [{"id": f"row-{number}", "prompt": f"Prompt {number}"} for number in range(ROWS)]
         (folder / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = {
             "model": {"name": model, "dtype": "float16"},
@@ -119,7 +129,7 @@ def wait_until(condition, explain):
     deadline = time.monotonic() + PATIENCE_S
     while not (value := condition()):
         assert time.monotonic() < deadline, explain()
-        time.sleep(0.1)
+        time.sleep(0.3)
     return value
 
 
@@ -150,7 +160,7 @@ def test_a_deployed_endpoint_gets_its_nodes_and_follows_the_load(cluster, tiny, 
         "applications": [application | {"deployments": [hasty]}],
     }
     (tmp_path / "serve.yaml").write_text(json.dumps(deployment))
-    assert not cluster.workers()
+    cluster.shrink()
     command = ("ray.serve.scripts", "deploy", tmp_path / "serve.yaml", "--address", cluster.url)
     assert cluster.start(*command, log=tmp_path / "log").wait(PATIENCE_S) == 0, (tmp_path / "log").read_text()
 
@@ -185,7 +195,7 @@ def test_a_deployed_endpoint_gets_its_nodes_and_follows_the_load(cluster, tiny, 
 
 
 def test_a_submitted_job_grows_the_cluster_and_survives_the_loss_of_a_node(cluster, tiny, tmp_path):
-    wait_until(lambda: not cluster.workers(), cluster.workers)
+    cluster.shrink()
     job, log = cluster.submit(tmp_path, tiny(), cluster={"actors": 2, "cpus_per_actor": 1}), tmp_path / "log"
 
     def host_at_work():
@@ -196,11 +206,11 @@ def test_a_submitted_job_grows_the_cluster_and_survives_the_loss_of_a_node(clust
 
     raylet = wait_until(host_at_work, log.read_text)
     kill_all([raylet, *raylet.children(recursive=True)])
-    assert len(list(tmp_path.glob("out/part-*.parquet"))) < 60
+    assert len(list(tmp_path.glob("out/part-*.parquet"))) < ROWS // 2
 
     assert job.wait(PATIENCE_S) == 0, log.read_text()
     rows = pq.read_table(tmp_path / "out").to_pylist()
-    assert [(row["id"], len(row["token_ids"])) for row in rows] == [(f"row-{number}", 8) for number in range(120)]
+    assert [(row["id"], len(row["token_ids"])) for row in rows] == [(f"row-{number}", 8) for number in range(ROWS)]
     assert "Waiting for a node with 1 CPU(s)" in log.read_text()
     assert "warning: no node that is up has a GPU" in log.read_text()
 

@@ -21,6 +21,7 @@ _HEAD = "node:__internal_head__"
 _GPUS_WITHOUT_BFLOAT16 = {f"accelerator_type:{name}" for name in ("K80", "P4", "P100", "T4", "V100")}
 _REMINDER_INTERVAL_S = 60
 _LEAST_WAIT_S = 5
+_RELEASE_S = 10
 
 Resources = dict[str, float]
 
@@ -86,7 +87,7 @@ def plan_pool(config: JobConfig, actors: int | None = None) -> Pool:
 def await_pool(config: JobConfig, actors: int | None = None) -> Pool:
     """`plan_pool`, once the cluster has room for the first actor. That node's GPUs and CPUs shape the plan."""
     pool = plan_pool(config, actors)
-    if started_by_this_process() or (pool.room and _room(ray.available_resources(), pool.cpus, pool.gpus)):
+    if started_by_this_process() or _has_free_room(pool):
         return pool
 
     # One for each actor, so that the autoscaler starts every node at once. Not tasks: cancelling a task just as it
@@ -103,7 +104,10 @@ def await_pool(config: JobConfig, actors: int | None = None) -> Pool:
     finally:
         for stand_in in stand_ins:
             ray.kill(stand_in)
-    return plan_pool(config, actors)
+    pool, deadline = plan_pool(config, actors), time.monotonic() + _RELEASE_S
+    while not _has_free_room(pool) and time.monotonic() < deadline:  # or the next call would wait all over again
+        time.sleep(0.2)
+    return pool
 
 
 def gpus_per_actor(config: JobConfig, cluster_has_gpus: bool) -> float:
@@ -120,6 +124,10 @@ def gpus_per_actor(config: JobConfig, cluster_has_gpus: bool) -> float:
     if wanted is not None:
         return wanted
     return float(device.startswith("cuda") or (device == "auto" and cluster_has_gpus))
+
+
+def _has_free_room(pool: Pool) -> bool:
+    return bool(pool.room and _room(ray.available_resources(), pool.cpus, pool.gpus))
 
 
 def _await_first(pending: list[Any], needs: str, minutes: float) -> None:
