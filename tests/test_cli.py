@@ -32,7 +32,7 @@ def test_help_imports_nothing_heavy():
         [sys.executable, "-X", "importtime", "-m", "draftline.cli", "--help"], capture_output=True, text=True
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert all(name in done.stdout for name in ("run", "status", "export", "serve", "submit", "train-head"))
+    assert all(name in done.stdout for name in ("run", "status", "export", "report", "serve", "submit", "train-head"))
     assert not imported & {"ray", "torch", "transformers", "pyarrow", "numpy", "pydantic"}
 
 
@@ -76,7 +76,10 @@ def test_a_dry_run_shows_prompts_and_counts_and_writes_nothing(command, tiny, tm
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("name", "rows"), [("demo", 32), ("beam", 6), ("score", 5)])
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("demo", 32), ("beam", 6), ("score", 5), ("rejection", 12), ("preference", 8), ("conversation", 8)],
+)
 def test_the_examples_have_usable_input(command, monkeypatch, tiny, tmp_path, name, rows):
     monkeypatch.chdir(ROOT)
     status, printed = command("run", f"configs/{name}.yaml", "--model", tiny(), "--output", tmp_path, "--dry-run")

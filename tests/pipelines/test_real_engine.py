@@ -89,3 +89,22 @@ def test_generate_is_a_stage_that_survives_a_failing_engine(bench):
 def test_generate_needs_an_id_column(bench):
     with pytest.raises(draftline.RefusedError, match="needs an id column; the columns found are 'prompt'"):
         draftline.generate(ray.data.from_items([{"prompt": "x"}]), bench.config())
+
+
+def test_generate_says_what_it_takes(bench):
+    with pytest.raises(draftline.RefusedError, match=r"takes a Ray Dataset, not a list; .*ray.data.from_items"):
+        draftline.generate([{"id": 1, "prompt": "x"}], bench.config())
+
+
+def test_generate_chains_lazily_and_repeats_no_key(bench):
+    config = bench.config(decoding__n=2, output__rows_per_part=3)
+    first = draftline.generate(
+        ray.data.from_items([{"id": n, "prompt": "x"} for n in range(4)]), config, _loader=bench.loader
+    )
+    chosen = first.filter(lambda row: row["id"] != "0" or row["index"] == 1)
+    second = draftline.generate(chosen, config, _loader=bench.loader)
+    assert not bench.loader.read("loads")
+    ids = ["0", *(f"{number}/{index}" for number in (1, 2, 3) for index in (0, 1))]  # 0 no longer repeats
+    assert sorted((row["id"], row["index"], row["token_ids"]) for row in second.take_all()) == [
+        (row_id, index, expected_tokens(row_id, index)) for row_id in ids for index in (0, 1)
+    ]

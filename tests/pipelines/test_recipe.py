@@ -12,7 +12,7 @@ from draftline import DraftlineError, RefusedError
 from draftline.actors.worker import Loader
 from draftline.pipelines.output.report import read_report
 from draftline.pipelines.recipe.preview import preview_recipe
-from tests.pipelines.dice import roll
+from tests.pipelines.dice import Dice, roll
 
 SOLVE = {
     "name": "solve",
@@ -44,7 +44,7 @@ def everything(bench, steps=STEPS):
 
 def drawn(bench):
     """And forget them."""
-    found = sorted((row_id, index) for row_id, indices in bench.loader.read("drawn") for index in indices)
+    found = sorted((row_id, index) for row_id, indices in Dice(bench.folder).read("drawn") for index in indices)
     (bench.folder / "drawn").unlink(missing_ok=True)
     return found
 
@@ -243,6 +243,35 @@ def test_a_changed_recipe_does_not_resume(inline):
         with pytest.raises(RefusedError, match=message):
             inline.run(**settings)
     assert inline.run(steps=[SOLVE | {"engine": {"max_sequences": 4}}, JUDGE, EXPLAIN]).state == "complete"
+
+
+def test_the_model_settings_may_not_change_on_a_resume(inline, tmp_path):
+    import peft
+    import transformers
+
+    def train_adapter(rank):
+        model = transformers.AutoModelForCausalLM.from_pretrained(inline.model)
+        peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=["q_proj"])).save_pretrained(
+            tmp_path / "lora"
+        )
+
+    inline.write("a.jsonl", questions(1))
+    train_adapter(2)
+    begun = {"model__adapter": str(tmp_path / "lora")}
+    old = inline.run(**begun)
+    assert inline.run(**begun) == old
+    for change, message in [
+        ({"model__adapter": None}, "model.adapter was .* and is now unset"),
+        ({"model__quantization": "int8"}, 'model.quantization was "none" and is now "int8"'),
+        ({"model__config_overrides": {"rms_norm_eps": 0.1}}, "model.config_overrides was"),
+    ]:
+        with pytest.raises(RefusedError, match=message):
+            inline.run(**begun | change)
+    train_adapter(4)
+    with pytest.raises(RefusedError, match="or of its adapter have changed"):
+        inline.run(**begun)
+    inline.output = tmp_path / "retrained"
+    assert inline.run(**begun, reuse=old.output).reused_candidates == 0
 
 
 def test_a_dry_run_shows_every_steps_prompt(inline, capsys):

@@ -84,6 +84,7 @@ def test_more_input_in_another_order_copies_the_rows_that_are_the_same(run, inli
         {"input__system": "Be brief."},
         {"model__dtype": "bfloat16"},
         {"model__config_overrides": {"rms_norm_eps": 0.1}},
+        {"model__quantization": "int8"},
         {"model__name": None},
     ],
     ids=lambda change: next(iter(change)),
