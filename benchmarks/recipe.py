@@ -64,7 +64,12 @@ class Engine:
 
     def __init__(self, pause: float) -> None:
         self.pause, self.waiting = pause, list[Request]()
-        self.add, self.cancel, self.stats, self.close = self.waiting.append, self.waiting.remove, dict, self.waiting.clear
+        self.add, self.cancel, self.stats, self.close = (
+            self.waiting.append,
+            self.waiting.remove,
+            dict,
+            self.waiting.clear,
+        )
 
     @property
     def busy(self) -> bool:
@@ -136,7 +141,9 @@ def kills(arguments: argparse.Namespace) -> None:
         path = write_job(folder, 25 * arguments.kills, arguments.model, steps=steps, cluster=cluster)
 
         def start(output: str, *settings: str) -> RecipeJob:
-            started = RecipeJob([*COMMAND, "run", path, *(f"--set={each}" for each in settings)], output, folder / "log")
+            started = RecipeJob(
+                [*COMMAND, "run", path, *(f"--set={each}" for each in settings)], output, folder / "log"
+            )
             jobs.callback(started.stop)
             return started
 
@@ -201,7 +208,11 @@ def scale(arguments: argparse.Namespace) -> None:
     print(f"{'source rows':22}" + "".join(f"{rows:>12,}" for rows in arguments.rows) + f"{'ratio':>8}")
     for name, few in runs[0].items():
         values = [run[name] for run in runs if name in run]
-        print(f"{name:22}" + "".join(f"{value:>12,.1f}" for value in values) + f"{values[-1] / few:>8.2f}" * (len(values) > 1))
+        print(
+            f"{name:22}"
+            + "".join(f"{value:>12,.1f}" for value in values)
+            + f"{values[-1] / few:>8.2f}" * (len(values) > 1)
+        )
 
 
 def main() -> None:

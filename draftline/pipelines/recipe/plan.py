@@ -1,8 +1,7 @@
 """Checking a recipe against its input and its models, before any weights load."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import jinja2
 import pyarrow as pa
 
 from draftline.configs import JobConfig
@@ -12,7 +11,10 @@ from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.input.template import Template
 from draftline.pipelines.recipe.columns import StepColumns, check_expressions
-from draftline.pipelines.recipe.rows import child_schema, templates_of
+from draftline.pipelines.recipe.rows import WHOLE, child_schema, fields_used, templates_of
+
+# Few rows draw all of `max_n`, and small parts are slow, so at worst a part may be this many times the usual size.
+_UNTIL_SLACK = 4
 
 
 def check_before_input(steps: Sequence[Step], checkpoints: Sequence[Checkpoint]) -> None:
@@ -52,16 +54,22 @@ def input_schemas(steps: Sequence[Step], source: pa.Schema) -> list[pa.Schema]:
 
 def widest(steps: Sequence[Step]) -> JobConfig:
     """Settings that size the parts: every step shares them, so they must suit the one with most to write."""
-    counts: dict[str, int] = {}
+    counts: list[int] = []
+    handed_on: dict[str, int] = {}
     for step in steps:
         if rules := step.rules:
-            own = rules.until.max_n if rules.until else len(rules.continuations or []) or step.config.decoding.n
-            counts[rules.name] = own * (counts[step.path[-1]] if step.path else 1)
+            rows = handed_on[step.path[-1]] if step.path else 1
+            drawn = kept = len(rules.continuations or []) or step.config.decoding.n
+            if rules.until:  # a row stops with the round that gives it enough
+                kept = min(rules.until.max_n, rules.until.kept + drawn - 1)
+                drawn = max(kept, rules.until.max_n // _UNTIL_SLACK)
+            counts.append(rows * drawn)
+            handed_on[rules.name] = rows * kept
     first = steps[0].config
     if not counts:
         return first
     most = {key: max(getattr(step.config.decoding, key) for step in steps) for key in ("max_tokens", "top_logprobs")}
-    decoding = first.decoding.model_copy(update=most | {"n": max(counts.values()), "strategy": "sample"})
+    decoding = first.decoding.model_copy(update=most | {"n": max(counts), "strategy": "sample"})
     return first.model_copy(update={"decoding": decoding})
 
 
@@ -71,13 +79,7 @@ def _check_templates(templates: Mapping[str, str], schema: pa.Schema, path: Sequ
             if not find_column(tuple(schema.names), (variable,)):
                 what = f"{name} uses {variable!r}, which is no column and no step on its path"
                 raise missing_column(what, schema.names, "correct it")
-        for step, field in _fields_used(text):
-            if step in path and field not in (known := schema.field(step).type.names):
-                raise missing_column(f"{name} uses {step}.{field}, which that step lacks", known, "correct it")
-
-
-def _fields_used(template: str) -> Iterator[tuple[str, str]]:
-    """Each `a.b` in it."""
-    for node in jinja2.Environment().parse(template).find_all(jinja2.nodes.Getattr):
-        if isinstance(node.node, jinja2.nodes.Name) and node.attr != "get":
-            yield node.node.name, node.attr
+        for step, fields in fields_used([text]).items():
+            known = schema.field(step).type.names if step in path else None
+            if known and (unknown := sorted(fields - {WHOLE, *known})):
+                raise missing_column(f"{name} uses {step}.{unknown[0]}, which that step lacks", known, "correct it")

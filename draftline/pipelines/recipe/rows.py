@@ -1,16 +1,18 @@
 """A step's rows: the input's, or the candidates that an earlier step kept."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import jinja2
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from draftline.actors.worker_rows import Row
 from draftline.configs.recipe import Step
 from draftline.configs.step import StepRules
+from draftline.engine.columns import fold
 from draftline.engine.records import RecordRules
 from draftline.errors import RowError
 from draftline.pipelines.input.rows import RowReader, Source
@@ -19,6 +21,8 @@ from draftline.pipelines.output.conversation import split_conversation
 from draftline.pipelines.output.parts import input_values
 from draftline.pipelines.recipe.columns import carried_columns
 
+WHOLE = "*"
+_OF_A_REPLY = {"content", "tool_calls", "prompt_messages"}
 _NO_TEMPLATE = {"template": None}
 
 
@@ -49,6 +53,16 @@ def templates_of(step: Step) -> dict[str, str]:
     return texts | {f"continuations[{number}]": text for number, text in enumerate(continuations or [])}
 
 
+def fields_used(templates: Iterable[str]) -> dict[str, set[str]]:
+    """For each name in the templates, the `b` of every `name.b`, and `WHOLE` if it is used in any other way."""
+    used: dict[str, set[str]] = {}
+    for tree in map(jinja2.Environment().parse, templates):
+        fields = {id(node.node): node.attr for node in tree.find_all(jinja2.nodes.Getattr) if node.attr != "get"}
+        for node in tree.find_all(jinja2.nodes.Name):
+            used.setdefault(node.name, set()).add(fields.get(id(node), WHOLE))
+    return used
+
+
 class StepRows:
     def __init__(self, step: Step, schema: pa.Schema) -> None:
         """`schema` is that of the step's `input`."""
@@ -56,7 +70,7 @@ class StepRows:
         templates = {name: Template(text, name, needs_column=False) for name, text in templates_of(step).items()}
         self._template = templates.pop("template", None)
         self._continuations = list(templates.values())
-        config = step.config
+        config, self._used = step.config, self._columns_used(step)
         if step.path and self._template:  # it may be the same for every row, and may continue a conversation
             self._reader = RowReader(config.model_copy(update={"input": config.input.model_copy(update=_NO_TEMPLATE)}))
             self._reader.rules = RecordRules(config.input, config.decoding, partial(self._prompt, self._template))
@@ -65,7 +79,7 @@ class StepRows:
 
     def from_input(self, source: Source, start: int, chunk: pa.Table) -> UnitRows:
         rows, inputs = self._reader.read(source, start, chunk, self._schema)
-        for row, values in zip(rows, input_values(inputs, self._schema), strict=True) if self._continuations else ():
+        for row, values in zip(rows, self._values(inputs), strict=True) if self._continuations else ():
             self._continue(row, values)
         return UnitRows(rows, inputs, pa.array([row.id for row in rows], pa.string()))
 
@@ -84,13 +98,41 @@ class StepRows:
         if self._template or source.format != "openai-batch":
             source = replace(source, format="dataset")
         rows, row_bytes = [], inputs.nbytes // max(1, len(inputs))
-        for row_id, values in zip(ids, input_values(inputs, self._schema), strict=True):
+        for row_id, values in zip(ids, self._values(inputs), strict=True):
             row = Row(row_id, f"row {row_id!r}", self._step.config.decoding, nbytes=row_bytes)
             # A source row's own decoding settings are for the steps that read the input.
             self._reader.fill(row, values | {"decoding": None}, source)
             self._continue(row, values)
             rows.append(row)
         return UnitRows(rows, inputs, kept["root_id"].combine_chunks())
+
+    @staticmethod
+    def _columns_used(step: Step) -> dict[str, set[str]] | None:
+        """By folded name. None if any column may be."""
+        config, used = step.config.input, dict[str, set[str]]()
+        for name, fields in fields_used(templates_of(step).values()).items():
+            used.setdefault(fold(name), set()).update(fields)
+        if config.template is None or "row" in used:
+            return None
+        if step.rules and step.rules.history:
+            used.setdefault(fold(step.rules.history), set()).update(_OF_A_REPLY)
+        named = (config.tools_column, config.chat_template_kwargs_column, config.continuation_column)
+        return used | {fold(name): {WHOLE} for name in named if name}
+
+    def _values(self, inputs: pa.StructArray) -> list[dict[str, Any]]:
+        """Only what is used, since making Python objects of all the earlier steps' fields would be the largest cost."""
+        if self._used is None:
+            return input_values(inputs, self._schema)
+        columns = {}
+        for name, column in zip(self._schema.names, inputs.flatten(), strict=True):
+            fields = self._used.get(fold(name))
+            if fields and name in self._step.path and fields <= set(column.type.names):
+                columns[name] = pa.StructArray.from_arrays([column.field(each) for each in fields], list(fields))
+            elif fields:
+                columns[name] = column
+        if not columns:
+            return [{}] * len(inputs)
+        return input_values(pa.StructArray.from_arrays(list(columns.values()), list(columns)), self._schema)
 
     def _prompt(self, template: Template, values: Mapping[str, Any]) -> Any:
         text, rules = template.render(values), self._step.rules
