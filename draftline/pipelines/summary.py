@@ -16,7 +16,7 @@ from draftline.pipelines.output.job_output import JobOutput
 from draftline.pipelines.output.report import JobReport, duration
 
 _SAMPLE_ROWS = 3
-_BYTES_WORTH_COUNTING = 32 * 2**20
+_BYTES_WORTH_COUNTING = 8 * 2**20
 _SAMPLED_BYTES = 4 * 2**20
 _LINE_FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv")
 
@@ -54,7 +54,7 @@ def _projection(report: JobReport, rows: int | None) -> Iterator[str]:
     if rows is None:
         yield f"  in full  at this rate, the whole input would take about {duration(each * 10**6)} a million rows"
     elif rows > report.rows_done:
-        yield f"  in full  at this rate, the whole input's {rows:,} rows would take about {duration(each * rows)}"
+        yield f"  in full  at this rate, the whole input would take about {duration(each * rows)} ({rows:,} rows)"
 
 
 def _count_rows(files: Sequence[InputFile], config: InputConfig) -> int | None:

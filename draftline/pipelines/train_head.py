@@ -17,7 +17,7 @@ from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.output.folder import OutputFolder
 from draftline.pipelines.output.manifest import Manifest
 from draftline.training.features import Example
-from draftline.training.train import REPORT_DRAFTS, Limits, Progress, Report, train_head
+from draftline.training.train import REPORT_DRAFTS, Limits, Report, ShowProgress, train_head
 
 _EPOCHS, _MINUTES, _ROWS = 6, 25.0, 50_000
 _COLUMNS = ["id", "prompt_token_ids", "token_ids", "finish_reason"]
@@ -78,7 +78,7 @@ def _empty_folder(path: str) -> Path:
 
 
 @contextmanager
-def _progress() -> Iterator[Progress]:
+def _progress() -> Iterator[ShowProgress]:
     """A bar on a terminal, and elsewhere a line for each tenth of a phase."""
     columns = (
         rich.progress.TextColumn("{task.description}", markup=False),

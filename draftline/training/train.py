@@ -21,7 +21,7 @@ REPORT_DRAFTS = 4
 _HELD_OUT_ROWS, _HELD_OUT_EVERY = 32, 10
 _READING_ENDS, _TRAINING_ENDS = 0.4, 0.92  # as shares of the time allowed
 
-Progress = Callable[[str, float, str], None]
+ShowProgress = Callable[[str, float, str], None]
 """Called with the phase, the share of it that is done, and a note."""
 
 
@@ -50,7 +50,7 @@ def train_head(
     examples: Iterable[Example],
     folder: Path,
     limits: Limits,
-    progress: Progress,
+    progress: ShowProgress,
 ) -> Report:
     started = time.monotonic()
     checkpoint, decoder = load_decoder(settings)
@@ -81,7 +81,7 @@ def train_head(
 
 
 def _read(
-    store: FeatureStore, examples: Iterable[Example], limits: Limits, started: float, progress: Progress
+    store: FeatureStore, examples: Iterable[Example], limits: Limits, started: float, progress: ShowProgress
 ) -> tuple[list[int], list[int], list[Example]]:
     """Fill the store. Gives the training and the held-out examples' numbers, and one example of each held-out row."""
     training: list[int] = []

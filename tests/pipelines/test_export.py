@@ -15,7 +15,7 @@ from draftline import DraftlineError, RefusedError
 from draftline.decoding.types import ToolCall
 from draftline.pipelines.output.export import export_results
 from draftline.pipelines.output.page import write_page
-from draftline.pipelines.output.report import read_report
+from draftline.pipelines.output.report import duration, read_report
 from tests.pipelines.test_recipe import EXPLAIN, JUDGE, SOLVE, drawn, questions
 
 JUDGED = [{"name": "solve", "decoding": {"n": 4, "max_tokens": 6}}, JUDGE | {"continuations": ["Yes", "No"]}]
@@ -220,7 +220,7 @@ def test_the_summary_warns_projects_and_shows_escapes_spelled_out(inline, capsys
     assert r"a\x1b[2J.jsonl line 2" in printed
     assert f"{report.finish_reasons['length']} of 9 replies" in printed
     assert "rows/s" in printed
-    assert "the whole input's 100 rows would take about" in printed
+    assert f"the whole input would take about {duration(report.seconds / 10 * 100)} (100 rows)" in printed
 
 
 class Page(HTMLParser):

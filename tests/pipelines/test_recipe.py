@@ -8,10 +8,12 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
-from draftline import DraftlineError, RefusedError
+from draftline import DraftlineError, JobConfig, RefusedError
 from draftline.actors.worker import Loader
+from draftline.configs.recipe import split_steps
 from draftline.pipelines.output.report import read_report
 from draftline.pipelines.recipe.preview import preview_recipe
+from draftline.pipelines.shared_paths import with_absolute_paths
 from tests.pipelines.dice import Dice, roll
 
 SOLVE = {
@@ -272,6 +274,33 @@ def test_the_model_settings_may_not_change_on_a_resume(inline, tmp_path):
         inline.run(**begun)
     inline.output = tmp_path / "retrained"
     assert inline.run(**begun, reuse=old.output).reused_candidates == 0
+
+
+def test_a_step_over_batch_requests_uses_its_own_template(inline):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 2}
+    inline.write("a.jsonl", [{"custom_id": "a", "url": "/v1/chat/completions", "body": body}])
+    again = {"template": "Again {{ body.messages[0].content }}"}
+    inline.run(steps=[{"name": "asked"}, {"name": "later", **again}, {"name": "beside", "from": "input", **again}])
+    prompts = {
+        name: [json.loads(row["prompt_messages"])[0]["content"] for row in inline.rows(name)]
+        for name in ("asked", "later", "beside")
+    }
+    assert prompts == {"asked": ["Hi"] * 2, "later": ["Again Hi"] * 2, "beside": ["Again Hi"]}
+
+
+def test_steps_override_key_by_key_and_travel_to_a_cluster_whole(bench, monkeypatch):
+    monkeypatch.chdir(bench.folder)
+    steps = [
+        {"name": "a", "decoding": {"max_new_tokens": 9, "regex": None}, "engine": {"max_sequences": 3}, "system": None},
+        {"name": "b", "from": "input", "model": "./model", "decoding": {"strategy": "score"}},
+    ]
+    config = bench.config(steps=steps, decoding={"n": 2, "regex": "a"}, engine__kv_cache_gib=1, input__system="Hi")
+    shipped = JobConfig.parse(with_absolute_paths(config).model_dump(mode="json", exclude_unset=True))
+    first, second = (step.config for step in split_steps(shipped))
+    assert first.decoding.model_dump(exclude_defaults=True) == {"n": 2, "max_tokens": 9}
+    assert (first.engine.max_sequences, first.engine.kv_cache_gib, first.input.system) == (3, 1, None)
+    assert second.decoding.model_dump(exclude_defaults=True) == {"strategy": "score"}
+    assert (second.model.name, second.input.system) == (bench.model, "Hi")
 
 
 def test_a_dry_run_shows_every_steps_prompt(inline, capsys):

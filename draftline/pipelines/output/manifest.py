@@ -117,7 +117,7 @@ class Manifest(_Stored):
 
     def reads_batch(self, unit: Unit) -> bool:
         """Whether the unit's prompts and settings are those of OpenAI Batch requests."""
-        own_prompts = self.path and self.config.input.template is not None
+        own_prompts = self.step and self.config.input.template is not None
         return self.plan.files[unit.file].format == "openai-batch" and not own_prompts
 
     @cached_property

@@ -13,6 +13,7 @@ from draftline.engine.table import results_table
 from draftline.errors import shortened
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.input.chunks import FileReader
+from draftline.pipelines.input.files import find_files
 from draftline.pipelines.input.scan import scan_here
 from draftline.pipelines.output.folder import refuse_occupied
 from draftline.pipelines.output.job_output import JobOutput
@@ -52,9 +53,12 @@ def preview_recipe(config: JobConfig, *, limit: int | None = None) -> None:
         plan = output.folders[0].manifest.plan if output else survey.plan(widest(steps), first.cluster.actors or 1)
         number = next(plan.units()).file
         chunk = next(FileReader(files[number], first.input).chunks(_ROWS_TRIED)).table
-    alone = first.output.model_copy(update={"path": None, "rows_per_part": plan.rows_per_part})
-    paths = first.input.model_copy(update={"paths": [str(file.location) for file in files]}) if output else first.input
-    preview_job(first.model_copy(update={"output": alone, "input": paths}), limit=limit)
+    unnamed = first.output.model_copy(update={"path": None, "rows_per_part": plan.rows_per_part})
+    alone = first.model_copy(update={"output": unnamed})
+    if output and find_files(first.input, None)[0] != files:  # the output lies inside the input folder
+        named = first.input.model_copy(update={"paths": [str(file.location) for file in files]})
+        alone = alone.model_copy(update={"input": named})
+    preview_job(alone, limit=limit)
 
     source, parts = plan.files[number].source, dict[str, pa.Table]()
     for step, schema, checkpoint in zip(steps, schemas, checkpoints, strict=True):

@@ -78,6 +78,8 @@ class StepRows:
             self._reader = RowReader(config)
 
     def from_input(self, source: Source, start: int, chunk: pa.Table) -> UnitRows:
+        if self._step.rules and self._template and source.format == "openai-batch":  # as the first step reads it
+            source = replace(source, format="jsonl")
         rows, inputs = self._reader.read(source, start, chunk, self._schema)
         for row, values in zip(rows, self._values(inputs), strict=True) if self._continuations else ():
             self._continue(row, values)
