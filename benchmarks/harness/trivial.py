@@ -84,7 +84,7 @@ class TrivialEngine:
             tokens = tokens_for(request.id, index, prompt)
             return Candidate(request.id, index, "An answer.", tokens, LOGPROBS, LOGPROBS, -8.0, -0.5, "length", prompt)
 
-        return Result(request.id, [candidate(index) for index in range(request.decoding.n)])
+        return Result(request.id, [candidate(index) for index in request.sample_indices])
 
     def stats(self) -> dict[str, float]:
         return {}
