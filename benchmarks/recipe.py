@@ -139,7 +139,7 @@ def measure(folder: Path, rows: int, arguments: argparse.Namespace) -> dict[str,
     path, out = write_job(folder, rows, steps=STEPS, cluster=cluster), folder / "out"
     commands = {
         "run": ("run", path, "--output", out),
-        "export": ("export", out, "--to", folder / "all.jsonl"),
+        "export": ("export", out, "--to", folder / "all.parquet"),
         "report": ("report", out),
     }
     figures: dict[str, float] = {}
