@@ -14,6 +14,7 @@ from draftline import RefusedError
 from draftline.pipelines.input.files import find_files
 from draftline.pipelines.plan import describe_plan, pin_inputs
 from draftline.pipelines.storage import storage_refusals
+from tests.pipelines.inline import run_inline
 from tests.pipelines.reading import Read, read_bytes
 
 RECORDS = [{"id": number, "prompt": f"p{number}", "tags": ["a"] * (number % 3)} for number in range(1234)]
@@ -108,12 +109,15 @@ def test_sharegpt_is_read_and_final_assistant_turns_are_counted(bench):
 
 
 @pytest.mark.parametrize(("n", "ids"), [(1, ["a", "b"]), (2, ["a/0", "b/0", "b/1"])])
-def test_a_jobs_output_is_an_input(bench, ray_cluster, n, ids):
+def test_a_jobs_output_is_an_input(bench, monkeypatch, n, ids):
+    run_inline(monkeypatch)
     bench.write("a.jsonl", [{"id": "a", "prompt": "x"}, {"id": "b", "prompt": "y", "decoding": {"n": n}}])
     bench.run(output__rows_per_part=1)
     first, bench.output = bench.output, bench.folder / "second"
     assert Read(bench, input__paths=first).prompts == list(zip(ids, ["a/0", "b/0", "b/1"], strict=False))
     assert Read(bench, limit=1, input__paths=first).rows[0].id == ids[0]
+    bench.run(input__paths=first)
+    assert [row["id"] for row in bench.rows()] == ids
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -189,6 +193,19 @@ def test_a_dataset_on_the_hub_is_read_at_one_commit(bench, hub):
     assert Read(bench, input__paths=config.input.paths).prompts == [("b.csv:1", "d")]
     (before,), (after,) = (find_files(each.input, None)[0] for each in (begun, config))
     assert before.digest() != after.digest()
+
+
+def test_a_job_resumes_at_its_commit_after_the_dataset_has_changed(bench, hub, monkeypatch):
+    run_inline(monkeypatch)
+    settings = {"input__paths": "hf://datasets/me/data", "output__rows_per_part": 1}
+    hub["1" * 40] = {"data/a.csv": b"prompt\na\nb\n"}
+    bench.run(**settings)
+    bench.parts()[1].unlink()
+    hub["2" * 40] = {"data/a.csv": b"prompt\nc\nd\n"}
+    bench.run(**settings)
+    assert [row["input"]["prompt"] for row in bench.rows()] == ["a", "b"]
+    with pytest.raises(RefusedError, match=r"a\.csv has changed"):
+        bench.run(**settings | {"input__paths": f"hf://datasets/me/data@{'2' * 40}"})
 
 
 @pytest.mark.parametrize(

@@ -148,3 +148,11 @@ def test_a_workbook_beside_its_export_is_skipped_unless_named(bench):
     read = read_bytes(bench, "a.csv", "prompt\na\n")
     assert (read.prompts, read.skipped) == ([("a.csv:1", "a")], ["a.xlsx"])
     assert len(Read(bench, input__paths=[f"{bench.input}/a.csv", f"{bench.input}/a.xlsx"]).rows) == 2
+
+
+def test_a_stray_cell_in_the_far_corner_is_refused_before_the_sheet_is_read(bench):
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD1048576"] = "prompt", "stray"
+    book.save(bench.input / "a.xlsx")
+    with pytest.raises(RefusedError, match="reaches cell XFD1048576"):
+        Read(bench)

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import re
 import zipfile
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -14,18 +15,19 @@ from draftline.pipelines.input.files import InputFile
 from draftline.pipelines.input.header import SAMPLE_ROWS, Cells, find_header, is_named, table_records, width
 from draftline.pipelines.input.record import Record
 
-MAX_UNPACKED_BYTES = 2**30  # a sheet can only be read whole
+# A sheet can only be read whole, and takes memory for every cell up to its last, empty or not.
+MAX_UNPACKED_BYTES = 2**30
+MAX_CELLS = 100_000_000
+_LAST_CELL = re.compile(rb'dimension ref="(?:\w+:)?([A-Z]{1,3})(\d{1,9})"')
 
 
 def read_sheet(file: InputFile, name: str | None, wanted: Collection[str], notes: list[str]) -> Iterator[Record]:
     try:
         with file.open() as raw:
-            if sum(member.file_size for member in zipfile.ZipFile(raw).infolist()) > MAX_UNPACKED_BYTES:
-                limit = f"{MAX_UNPACKED_BYTES // 2**30} GiB"
-                raise RefusedError(f"{file.name} unpacks to more than the limit of {limit}; save it as CSV")
+            _check_size(zipfile.ZipFile(raw), file.name)
             raw.seek(0)
             sheet = _choose(CalamineWorkbook.from_filelike(raw), name, wanted, file.name, notes)
-    except (CalamineError, zipfile.BadZipFile) as error:
+    except (CalamineError, zipfile.BadZipFile, RuntimeError) as error:
         raise RefusedError(
             f"{file.name} is a spreadsheet or a zip archive, but no readable .xlsx workbook ({first_line(error)}); "
             "save it as .xlsx without a password, or unpack it"
@@ -34,6 +36,20 @@ def read_sheet(file: InputFile, name: str | None, wanted: Collection[str], notes
         titles = find_header(_sample(sheet), wanted)
         rows = itertools.islice(_rows(sheet), titles, None)
         yield from table_records(rows, next(rows)[1], titles, file.name, notes)
+
+
+def _check_size(archive: zipfile.ZipFile, file_name: str) -> None:
+    if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+        raise RefusedError(f"{file_name} unpacks to more than {MAX_UNPACKED_BYTES // 2**30} GiB; save it as CSV")
+    for sheet in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
+        with archive.open(sheet) as member:
+            last = _LAST_CELL.search(member.read(4096))
+        columns = sum(26**at * (letter - ord("@")) for at, letter in enumerate(reversed(last[1]))) if last else 0
+        if last and columns * int(last[2]) > MAX_CELLS:
+            raise RefusedError(
+                f"a sheet of {file_name} reaches cell {(last[1] + last[2]).decode()}, over the limit of "
+                f"{MAX_CELLS:,} cells; delete the rows and columns beyond its table, or save it as CSV"
+            )
 
 
 def _choose(
