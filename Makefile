@@ -5,7 +5,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
-.PHONY: install install-vllm model kernels demo lint test test-vllm test-models
+.PHONY: install install-vllm model kernels demo lint test test-vllm test-models gpu-check
 
 install: .venv/.installed
 
@@ -48,6 +48,10 @@ test: lint kernels
 # Models above 400M: about 13 GB to download, and 16 GB of memory.
 test-models: kernels
 	$(BIN)/python -m pytest $(PYTEST_ARGS) tests/real_models
+
+# Checks and times the GPU path, with no Ray or network, and writes out/gpu-check.json.
+gpu-check: install
+	$(if $(wildcard .venv-vllm/.installed),$(VLLM_PYTHON),$(BIN)/python) benchmarks/gpu.py
 
 # The install compiles nothing, so let the first import cache its bytecode for the many processes that follow.
 test-vllm: export PYTHONDONTWRITEBYTECODE :=

@@ -37,7 +37,7 @@ class PanelMatrix(Matrix, ExpertMatrices):
             packing.pack(weight, format, self._words[index])
         self._panels = Panels(self._words.numpy(), format, packing.group_size(format, self._inputs))
         self._bias = None if bias is None else bias.float().numpy()
-        self._threads = threads
+        self._arena, self._threads = arena, threads
 
     def __call__(
         self,
@@ -48,7 +48,7 @@ class PanelMatrix(Matrix, ExpertMatrices):
         residual: Tensor | None = None,
     ) -> Tensor:
         given, adds = x.numpy(), residual is not None
-        out = np.empty((len(given), self._outputs), np.float32) if residual is None else residual.numpy()
+        out = self._arena.result(len(given), self._outputs) if residual is None else residual.numpy()
         project(given, _staging(norm, activation), self._panels, _NONE, _NONE, out, adds, self._threads)
         if self._bias is not None:
             out += self._bias
@@ -64,6 +64,6 @@ class PanelMatrix(Matrix, ExpertMatrices):
         return self._project_grouped(x, _staging(None, activation), routing, _NONE)
 
     def _project_grouped(self, x: Tensor, staging: Staging, routing: Routing, sources: np.ndarray) -> Tensor:
-        out = np.empty((len(routing.tokens), self._outputs), np.float32)
+        out = self._arena.result(len(routing.tokens), self._outputs)
         project(x.numpy(), staging, self._panels, routing.offsets.numpy(), sources, out, False, self._threads)
         return torch.from_numpy(out)

@@ -46,9 +46,10 @@ def _multiply_add(builder: Any, *operands: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *operands)
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any, write: bool = False) -> None:
+    """Into L2 to read, or into L1 to write."""
     where = at(builder, address, 0, ir.IntType(8))
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), where, INT32(0), INT32(2), INT32(1))  # read, into L2, data
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), where, INT32(int(write)), INT32(2 + write), INT32(1))
 
 
 def _halves(builder: Any, words: Any) -> list[Any]:
@@ -167,15 +168,17 @@ def _emit_tile(builder: Any, rows: int, emit_step: Callable[[Any, _Step], None],
     a, a_stride, b, b_stride, depth, c, c_stride, accumulate, ahead, ahead_stride = args
     sums = [[cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in range(2)] for _ in range(rows)]
     a_rows = [builder.add(a, builder.mul(a_stride, INT64(row))) for row in range(rows)]
-    with cgutils.for_range(builder, depth) as loop:
-        own = builder.add(b, builder.mul(loop.index, b_stride))
-        upcoming = builder.add(ahead, builder.mul(loop.index, ahead_stride))
-        emit_step(builder, _Step(loop.index, a_rows, own, b_stride, upcoming, ahead_stride, sums))
     places = [
         (total, at(builder, c, builder.add(builder.mul(c_stride, INT64(row)), INT64(_VECTOR * half)), FLOATS))
         for row, row_sums in enumerate(sums)
         for half, total in enumerate(row_sums)
     ]
+    for _, place in places:  # a store that missed the cache would hold up the next tile's
+        _prefetch(builder, builder.ptrtoint(place, INT64), write=True)
+    with cgutils.for_range(builder, depth) as loop:
+        own = builder.add(b, builder.mul(loop.index, b_stride))
+        upcoming = builder.add(ahead, builder.mul(loop.index, ahead_stride))
+        emit_step(builder, _Step(loop.index, a_rows, own, b_stride, upcoming, ahead_stride, sums))
     with builder.if_then(builder.icmp_signed("!=", accumulate, INT64(0))):
         for total, place in places:
             builder.store(builder.fadd(builder.load(total), builder.load(place, align=4)), total)
