@@ -4,11 +4,14 @@ import json
 
 import jsonschema
 import pytest
+import transformers
 
-from draftline.configs import DecodingConfig
+from draftline.configs import DecodingConfig, ModelConfig
 from draftline.engine.chat.options import ChatOptions
-from tests.chat_models import TIDE, make_model, user
-from tests.conformance.backends import open_llm, oracle_for
+from draftline.engine.prompts import PromptEncoder
+from draftline.models.checkpoint import Checkpoint
+from tests.chat_models import TIDE, make_model, make_tokenizer, user
+from tests.conformance.backends import needs_vllm, open_llm, oracle_for
 
 ASK = [user("When is the tide high?")]
 SCHEMA = TIDE["function"]["parameters"]
@@ -62,3 +65,15 @@ def test_a_forced_call(llm):
     [call] = candidate.tool_calls
     assert (call["name"], candidate.content) == ("tide", "")
     jsonschema.validate(json.loads(call["arguments"]), SCHEMA)
+
+
+@needs_vllm
+def test_a_mistral_checkpoint_keeps_its_chat_template_beside_vllm(tmp_path):
+    """vLLM brings mistral-common, which transformers prefers for a folder that has `tekken.json`."""
+    tokenizer = make_tokenizer("byte_level")
+    tokenizer.save_pretrained(tmp_path)
+    transformers.MistralConfig(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    (tmp_path / "tekken.json").write_text("{}")
+    encoder = PromptEncoder(Checkpoint.open(ModelConfig(name=str(tmp_path))))
+    assert encoder.tokenizer.chat_template == tokenizer.chat_template
+    assert encoder.tokenizer.decode(encoder.encode(ASK)).startswith("<|im_start|>user\nWhen")
