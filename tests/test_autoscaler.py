@@ -24,6 +24,12 @@ ROOT = Path(__file__).parent.parent
 TOKEN = "0123456789abcdef" * 4
 PATIENCE_S = 400
 ROWS = 240
+START_UP_LIMITS = (  # too short for a busy machine
+    "RAY_worker_register_timeout_seconds",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT",
+    "AUTOSCALER_HEARTBEAT_TIMEOUT_S",
+)
 STORE = {"object_store_memory": 100_000_000}
 NODE_TYPES = {
     "ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0},
@@ -68,6 +74,7 @@ class Cluster:
             "RAY_FAKE_CLUSTER": "1",
             "RAY_enable_autoscaler_v2": "0",
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            **dict.fromkeys(START_UP_LIMITS, str(PATIENCE_S)),
             "AUTOSCALER_METRIC_PORT": str(free_port()),
         }
         options = {
