@@ -50,7 +50,7 @@ def head_dim(config: Config) -> int:
 
 
 def activation(config: Config) -> Activation:
-    name = getattr(config, "hidden_activation", None) or config.hidden_act
+    name: Any = getattr(config, "hidden_activation", None) or config.hidden_act
     name = "silu" if name == "swish" else name
     if name not in get_args(Activation):
         raise unsupported(f"the activation {name!r}")

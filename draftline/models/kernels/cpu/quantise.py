@@ -138,7 +138,8 @@ def _on_integers(emit: Callable[..., None]) -> Any:
     return function
 
 
-_rotate_at, _quantise_group_at, _quantise_pairs_at = map(_on_integers, (_rotate, _quantise_group, _quantise_pairs))
+_rotate_at = _on_integers(_rotate)
+_quantise_group_at, _quantise_pairs_at = _on_integers(_quantise_group), _on_integers(_quantise_pairs)
 
 
 @kernel()
