@@ -104,7 +104,7 @@ class Grammars:
             follows = not decoding.constrain_reasoning
         else:
             follows = decoding.max_thinking_tokens is not None and decoding.strategy != "score"
-        if not follows or not (markers := self._markers):
+        if not follows or not (markers := Markers.find(self._checkpoint.tokenizer)):
             return Phase.ANSWER, None
         last = markers.last_in_turn(request.prompt_token_ids)
         if last == markers.open or not decoding.constrained:
@@ -115,10 +115,6 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()  # the first is the slowest, and copies inherit its work
         return matcher
-
-    @cached_property
-    def _markers(self) -> Markers | None:
-        return Markers.find(self._checkpoint.tokenizer)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 # Qwen, SmolLM3, DeepSeek and most others; Gemma 4; Mistral; Seed-OSS; Command.
@@ -27,9 +28,10 @@ class Markers:
     turn_marks: frozenset[int]
     """The other special tokens. A marker before one of them belongs to an earlier turn."""
 
-    @classmethod
-    def find(cls, tokenizer: Any) -> "Markers | None":
-        """From a transformers tokenizer in which each marker is one token. Call it once for a model."""
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def find(tokenizer: Any) -> "Markers | None":
+        """From a transformers tokenizer in which each marker is one token."""
         backend = tokenizer.backend_tokenizer
         for pair in _MARKER_PAIRS:
             opening, closing = map(backend.token_to_id, pair)
@@ -37,7 +39,7 @@ class Markers:
                 spellings = ("\n", "\n\n", "Ċ", "ĊĊ", "<0x0A>")  # plain, byte-level and byte-fallback vocabularies
                 breaks = {token for token in map(backend.token_to_id, spellings) if token is not None}
                 special = {token for token, added in backend.get_added_tokens_decoder().items() if added.special}
-                return cls(*pair, opening, closing, frozenset(breaks), frozenset(special - {opening, closing}))
+                return Markers(*pair, opening, closing, frozenset(breaks), frozenset(special - {opening, closing}))
         return None
 
     def last_in_turn(self, prompt: Sequence[int]) -> int | None:

@@ -74,6 +74,14 @@ def test_two_heavy_callers_advance_equally_within_the_seats(tiny):
         assert {update.request.caller: len(update.deltas) for update in engine.step()} == {"a": 8, "b": 8}
 
 
+def test_on_a_cpu_a_heavy_caller_keeps_steps_short_only_while_another_is_there(tiny):
+    engine = make_engine(tiny())
+    engine.add(replace(asked_by("a", tokens(5), n=200, **LONG), stream=True))
+    engine.step()
+    engine.add(asked_by("b", tokens(5), max_tokens=2, ignore_eos=True))
+    assert [sum(len(update.deltas) for update in engine.step()) for _ in range(3)] == [64, 64, 200]
+
+
 def test_a_short_prompt_does_not_wait_for_long_ones_which_still_share_their_prefix(tiny):
     engine, results = make_engine(tiny(), prefill=64), {}
     long = [asked_by(caller, tokens(640) + tokens(3, caller), max_tokens=1) for caller in range(4)]

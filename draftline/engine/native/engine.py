@@ -24,6 +24,8 @@ from draftline.models.checkpoint import Checkpoint
 from draftline.models.runner import ForwardPass, ModelRunner
 
 _COUNTERS = ("steps", "prompt_tokens", "generated_tokens", "drafted_tokens", "accepted_tokens", "verified_steps")
+# On a CPU a step's time grows with its sequences, so one caller's hundreds would slow each token of the others.
+_CPU_SHARED_SEATS = 64
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class NativeEngine:
         """Back to how it was when loaded: no requests, cached prefixes, counts or acceptance statistics."""
         parts = self._parts
         self._blocks = BlockManager(parts.runner.cache)
-        self._scheduler = Scheduler(self._blocks, parts.max_sequences, parts.prefill_tokens)
+        shared_seats = _CPU_SHARED_SEATS if parts.runner.device.type == "cpu" else parts.max_sequences
+        self._scheduler = Scheduler(self._blocks, parts.max_sequences, parts.prefill_tokens, shared_seats)
         mtp = MtpDrafter(parts.runner, parts.cost) if parts.runner.head and parts.cost else None
         self._speculator = Speculator(parts.speculation, parts.cost, mtp)
         self._counts = Counter(dict.fromkeys(_COUNTERS, 0))

@@ -69,7 +69,8 @@ class _PrefillBudget:
 class Scheduler:
     """The first sequence in line may take the whole pool, so every step makes progress or fails that one request."""
 
-    def __init__(self, blocks: BlockManager, max_sequences: int, prefill_tokens: int) -> None:
+    def __init__(self, blocks: BlockManager, max_sequences: int, prefill_tokens: int, shared_seats: int) -> None:
+        """`shared_seats` is the most that one caller fills while there are others."""
         self.running: dict[Request, Strategy] = {}
         self.waiting: dict[Request, Strategy] = {}
         self.preemptions = 0
@@ -78,6 +79,7 @@ class Scheduler:
         self._blocks = blocks
         self._max_sequences = max_sequences
         self._prefill_tokens = prefill_tokens
+        self._shared_seats = shared_seats
 
     def add(self, strategy: Strategy) -> None:
         request = strategy.request
@@ -105,7 +107,8 @@ class Scheduler:
     def schedule(self) -> list[TokenChunk]:
         """The step's chunks, with their cache reserved. If there are none, see `stuck`."""
         line = self._line()
-        seated = [place for place in line if not place.sequence.parked][: self._max_sequences]
+        each = self._shared_seats if len(self._by_caller) > 1 else self._max_sequences
+        seated = [place for place in line if place.rank < each and not place.sequence.parked][: self._max_sequences]
         victims = [place for place in line if place.sequence in self._blocks.allocations]  # taken from the end
         starting = [place for place in seated if place.sequence not in self._blocks.allocations]
         self._make_room(starting, victims)
@@ -122,7 +125,7 @@ class Scheduler:
 
     def _line(self) -> list[_Place]:
         """Of each caller, the rows that would fill the seats if it had them all."""
-        line = []
+        line: list[_Place] = []
         for strategies in self._by_caller.values():
             filled = 0
             for strategy in strategies.values():
