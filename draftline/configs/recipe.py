@@ -66,7 +66,7 @@ def _step(config: "JobConfig", given: StepConfig, earlier: Mapping[str, Step]) -
         update={
             "steps": [],
             "model": given.model or config.model,
-            "input": _input(config.input, given, bool(path), continued and continued.input),
+            "input": _input(config.input, given, bool(path), continued.input if continued else None),
             "decoding": decoding,
             **{name: _overridden(config, name, getattr(given, name)) for name in ("speculation", "engine", "cluster")},
         }

@@ -72,6 +72,7 @@ class PartWriter:
             outcomes.append(self._outcome(Unit(**fields)))
             if outcomes[-1].failure:
                 break
+        pa.default_memory_pool().release_unused()  # each of Ray's many threads would keep what its last part took
         return pa.table({"outcome": [outcome.model_dump_json(exclude_defaults=True) for outcome in outcomes]})
 
     def _outcome(self, unit: Unit) -> Outcome:

@@ -38,7 +38,8 @@ class BatchLines:
                 continue
             call = batch_call(first["input"], self._config.decoding) if from_batch_file else self._plain_call
             result = Result(
-                row_id, [Candidate(**{name: row.get(name) for name in CANDIDATE_COLUMNS}) for row in candidates]
+                row_id,
+                [Candidate(**{name: row[name] for name in CANDIDATE_COLUMNS if name in row}) for row in candidates],
             )
             reply = Reply(call, self._config.model.name, self._vocabulary(call), key=key, created=self._created)
             yield line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": reply.body([result])}}

@@ -11,7 +11,9 @@ Message = dict[str, Any]
 def split_conversation(candidate: Mapping[str, Any], *, continues: bool) -> tuple[list[Message], Message]:
     """The prompt's messages, and the reply as one more. With `continues`, it completes a final assistant turn."""
     prompt: list[Message] = json.loads(candidate["prompt_messages"])
-    reply = prompt.pop() if continues and prompt[-1]["role"] == "assistant" else {"role": "assistant", "content": ""}
+    reply: Message = {"role": "assistant", "content": ""}
+    if continues and prompt[-1]["role"] == "assistant":
+        reply = prompt.pop()
     reply["content"] += candidate.get("content") or ""
     if candidate.get("reasoning"):
         reply["reasoning_content"] = candidate["reasoning"]  # the key that chat templates read
