@@ -28,7 +28,6 @@ START_UP_LIMITS = (  # too short for a busy machine
     "RAY_worker_register_timeout_seconds",
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT",
-    "AUTOSCALER_HEARTBEAT_TIMEOUT_S",
 )
 STORE = {"object_store_memory": 100_000_000}
 NODE_TYPES = {
