@@ -116,7 +116,7 @@ def _with_defaults(text: Config, model_type: str | None) -> Config:
     """The config as transformers completes it; empty for a model that only vLLM knows."""
     from transformers import CONFIG_MAPPING
 
-    if model_type not in CONFIG_MAPPING:
+    if model_type is None or model_type not in CONFIG_MAPPING:
         return {}
     try:
         return dict(CONFIG_MAPPING[model_type](**deepcopy(text)).get_text_config().to_dict())
