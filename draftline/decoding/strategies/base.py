@@ -57,6 +57,8 @@ class Strategy(ABC):
 
     def ask(self, sequence: Sequence, end: int, drafts: list[int]) -> list[Query]:
         """What to ask of a pass that takes `sequence` up to `end` tokens and then over `drafts`."""
+        if len(self._prompt_picks) == self._scored_prompt and end >= self.prompt_length:
+            return self._ask(sequence, end, drafts)
         queries = [
             Query(Kind.SCORE, self.request, position, target=sequence.tokens[position + 1])
             for position in range(len(self._prompt_picks), min(end, self._scored_prompt))
@@ -64,11 +66,13 @@ class Strategy(ABC):
         return queries + self._ask(sequence, end, drafts) if end >= self.prompt_length else queries
 
     def extend(self, sequence: Sequence, end: int, answers: list[Query], drafts: list[int]) -> Successors:
-        for_prompt = sum(answer.position < self.prompt_length - 1 for answer in answers)
-        self._prompt_picks += [answer.pick() for answer in answers[:for_prompt]]
+        if len(self._prompt_picks) < self._scored_prompt:
+            for_prompt = sum(answer.position < self.prompt_length - 1 for answer in answers)
+            self._prompt_picks += [answer.pick() for answer in answers[:for_prompt]]
+            answers = answers[for_prompt:]
         if end <= self.prompt_length - 1 + len(sequence.picks):  # still reading the prompt, or catching up
             return {}
-        return self._extend(sequence, answers[for_prompt:], drafts)
+        return self._extend(sequence, answers, drafts)
 
     def result(self) -> Result:
         top = top_columns(self.decoding, self._prompt_picks) if self.decoding.prompt_logprobs else (None, None)

@@ -45,9 +45,9 @@ class Sampling(Strategy):
 
     def _extend(self, sequence: Sequence, answers: list[Query], drafts: list[int]) -> Successors:
         if sequence.picks:
-            children = [self._verify(sequence, sequence.index, answers, drafts)]
-        else:
-            children = [self._verify(sequence, index, [answer], []) for index, answer in enumerate(answers)]
+            child = self._verify(sequence, sequence.index, answers, drafts)
+            return {sequence: [child] if child else []}
+        children = [self._verify(sequence, index, [answer], []) for index, answer in enumerate(answers)]
         return {sequence: [child for child in children if child]}
 
     def _verify(self, sequence: Sequence, index: int, answers: list[Query], drafts: list[int]) -> Extension | None:

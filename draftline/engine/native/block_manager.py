@@ -92,7 +92,8 @@ class BlockManager:
         allocation = self.allocations[sequence]
         last, filled = divmod(allocation.length, self.page_size)
         copies_page = filled > 0 and self.pages.holders(allocation.block_table[last]) > 1
-        if self._missing_pages(allocation, length) + copies_page + headroom > self.pages.free:
+        wanted = self._missing_pages(allocation, length) + copies_page + headroom
+        if wanted and wanted > self.pages.free:
             return False
         if self.slots.size and not self._own_slot(allocation):
             return False
@@ -100,7 +101,7 @@ class BlockManager:
             shared, allocation.block_table[last] = allocation.block_table[last], self.pages.allocate()
             self._page_copies.append((shared, allocation.block_table[last]))
             self.pages.release(shared)
-        return self.grow(sequence, length)
+        return not wanted or self.grow(sequence, length)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Add pages up to `length`, if there are enough."""

@@ -123,6 +123,8 @@ class NativeEngine:
         return [self._report(s, errors.get(s)) for s in strategies if s in errors or s.deltas or not s.sequences]
 
     def _draft(self, chunks: list[TokenChunk]) -> None:
+        if not (self._parts.cost or any(chunk.strategy.decoding.prompt_lookup_num_tokens for chunk in chunks)):
+            return
         rows = [DecodeRow(c.strategy, c.sequence, c.span([])) for c in chunks if c.start == len(c.sequence.tokens) - 1]
         drafts = self._speculator.propose(rows, sum(chunk.end - chunk.start for chunk in chunks), self._blocks.grow)
         for chunk in chunks:
@@ -140,7 +142,8 @@ class NativeEngine:
                 chunk.queries = chunk.strategy.ask(chunk.sequence, chunk.end, chunk.drafts)
             except Exception as error:
                 errors[chunk.strategy] = RowError.of(error)
-            asked += [(offset + query.position - chunk.start, query) for query in chunk.queries]
+            for query in chunk.queries:
+                asked.append((offset + query.position - chunk.start, query))
         requests = chain(self._scheduler.running, self._scheduler.waiting)
         first_tokens = (token for request in requests for token in request.prompt_token_ids[:1])
         self._runner.refine(result, (row for row, _ in asked), first_tokens)

@@ -129,11 +129,14 @@ class Scheduler:
         for strategies in self._by_caller.values():
             filled = 0
             for strategy in strategies.values():
-                if filled + strategy.width > self._max_sequences:
+                width, sequences = strategy.width, strategy.sequences
+                if filled + width > self._max_sequences:
                     break
-                sequences = sorted(strategy.sequences, key=attrgetter("parked"))
-                line += (_Place(rank, strategy, sequence) for rank, sequence in enumerate(sequences, filled))
-                filled += strategy.width
+                if len(sequences) > 1:
+                    sequences = sorted(sequences, key=attrgetter("parked"))
+                for rank, sequence in enumerate(sequences, filled):
+                    line.append(_Place(rank, strategy, sequence))
+                filled += width
         return sorted(line, key=attrgetter("rank"))  # stable, so the older caller wins a tie
 
     def _continue_running(
