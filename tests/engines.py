@@ -1,5 +1,6 @@
 """Native engines with hand-sized pools, and transformers as the independent reference."""
 
+import os
 from dataclasses import replace
 from functools import cache
 
@@ -19,17 +20,29 @@ from draftline.models.runner import ModelRunner, cache_layout
 from draftline.models.weights import Weights
 
 CPU = torch.device("cpu")
+DEVICE = torch.device(os.environ.get("DRAFTLINE_TEST_DEVICE") or ("cuda:0" if torch.cuda.is_available() else "cpu"))
+"""Where engines run unless a test says otherwise."""
 PRECISIONS = {"float32": (torch.float32, False), "bfloat16": (torch.bfloat16, False), "int8": (torch.bfloat16, True)}
 
 
+def _kernels(device, page_size, precision):
+    """A `page_size` selects the portable kernels, which take any; without one, the device's tuned kernels run."""
+    if page_size:
+        return Kernels(device, torch.float32, page_size)
+    dtype, int8 = PRECISIONS[precision]
+    if device == CPU:
+        return CpuKernels(dtype, int8)
+    from draftline.models.kernels.cuda.kernels import TritonKernels
+
+    return TritonKernels(device, dtype, int8=int8)
+
+
 @cache
-def _parts(folder, page_size, max_length, precision, speculation):
-    """A `page_size` selects the portable kernels, which take any; without one, the tuned CPU kernels run."""
-    settings = EngineSettings.parse(
-        {"model": {"name": folder, "max_length": max_length}, "speculation": dict(speculation)}
-    )
+def _parts(folder, device, page_size, max_length, precision, speculation):
+    model, engine = {"name": folder, "max_length": max_length}, {"kv_cache_gib": 0.03}  # this cache is replaced
+    settings = EngineSettings.parse({"model": model, "engine": engine, "speculation": dict(speculation)})
     checkpoint = Checkpoint.open(settings.model, weights=True)
-    kernels = Kernels(CPU, torch.float32, page_size) if page_size else CpuKernels(*PRECISIONS[precision])
+    kernels = _kernels(device, page_size, precision)
     weights = Weights.open(checkpoint)
     decoder = Decoder(parse_architecture(checkpoint.text_config), weights, kernels, checkpoint.max_length)
     return prepare_parts(settings, checkpoint, decoder)
@@ -45,11 +58,13 @@ def make_parts(
     sequences=256,
     max_length=None,
     precision="float32",
+    device=DEVICE,
+    bucket_tokens=0,
     **speculation,
 ):
-    parts = _parts(folder, page_size, max_length, precision, tuple(({"method": "off"} | speculation).items()))
+    parts = _parts(folder, device, page_size, max_length, precision, tuple(({"method": "off"} | speculation).items()))
     decoder, head = parts.runner.decoder, parts.runner.head
-    runner = ModelRunner(decoder, head, pages, slots if cache_layout(decoder, head).slot_bytes else 0)
+    runner = ModelRunner(decoder, head, pages, slots if cache_layout(decoder, head).slot_bytes else 0, bucket_tokens)
     runner.cache.fill(torch.nan, paged=True)  # so that reading anything unwritten shows
     return replace(parts, runner=runner, prefill_tokens=prefill, max_sequences=sequences)
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from draftline import LLM
+from draftline.decoding.picking import sampler
 from draftline.models.kernels import Kernels
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -38,7 +39,7 @@ class PretendGpu(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        on_gpu = any(map(self._holds, tensors))
+        on_gpu = any(map(self.holds, tensors))
         if function == Tensor.device.__get__:
             return GPU if on_gpu else CPU
         if name == "pin_memory":
@@ -56,16 +57,16 @@ class PretendGpu(TorchFunctionMode):
         if moves:
             result = result.clone()
         for leaf in tree_leaves(result) if to_gpu else ():
-            if isinstance(leaf, Tensor) and not self._holds(leaf):
+            if isinstance(leaf, Tensor) and not self.holds(leaf):
                 self._storages.add(leaf.untyped_storage())
                 self.peak = self.peak and max(self.peak, self.allocated())  # followed only after a reset
         return result
 
-    def _holds(self, tensor):
+    def holds(self, tensor):
         return tensor.untyped_storage() in self._storages
 
     def _inspect(self, name, args, kwargs, tensors):
-        if name in ("numpy", "__array__") or any(tensor.dim() and not self._holds(tensor) for tensor in tensors):
+        if name in ("numpy", "__array__") or any(tensor.dim() and not self.holds(tensor) for tensor in tensors):
             pytest.fail(f"{name} mixes the host's memory with the GPU's")  # which the engine cannot catch
         waits = name in READS or (name == "where" and len(args) == 1)
         if name in ("__getitem__", "__setitem__"):
@@ -85,29 +86,42 @@ def portable_kernels(device, settings, architecture):
 
 
 @contextmanager
-def pretend_gpu(kernels=portable_kernels, memory=64 << 20):
-    """Engines loaded in here see one GPU with `memory` bytes."""
+def pretend_gpu(memory=64 << 20):
+    """In here PyTorch sees one GPU with `memory` bytes."""
     gpu = PretendGpu()
     with (
         mock.patch.multiple(
             torch.cuda,
             device_count=lambda: 1,
             set_device=mock.DEFAULT,
+            get_device_capability=lambda _: (9, 0),
             mem_get_info=lambda _: (memory - gpu.allocated(), memory),
             memory_allocated=gpu.allocated,
             memory_reserved=gpu.allocated,
             max_memory_allocated=lambda _: gpu.peak,
             reset_peak_memory_stats=gpu.reset_peak,
         ),
-        mock.patch("draftline.engine.native.loading.select_kernels", kernels),
         gpu,
     ):
         yield gpu
 
 
 @contextmanager
-def on_pretend_gpu(folder, speculation, dtype="float32", kernels=portable_kernels, **model):
+def without_triton():
+    with (
+        mock.patch("draftline.engine.native.loading.select_kernels", portable_kernels),
+        mock.patch("draftline.decoding.picking.picker._gpu_sampler", lambda device: sampler),
+    ):
+        yield
+
+
+@contextmanager
+def on_pretend_gpu(folder, speculation, dtype="float32"):
     engine = {"backend": "native", "device": "cuda", "kv_cache_gib": 0.01}
-    with pretend_gpu(kernels) as gpu, LLM(folder, dtype=dtype, engine=engine, speculation=speculation, **model) as llm:
+    with (
+        without_triton(),
+        pretend_gpu() as gpu,
+        LLM(folder, dtype=dtype, engine=engine, speculation=speculation) as llm,
+    ):
         gpu.waits.clear()
         yield llm, gpu

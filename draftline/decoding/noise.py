@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 SAMPLER_VERSION = 1
 BLOCK = 256
+SPLITMIX64 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 def candidate_key(seed: int, row_id: str, index: int) -> int:
@@ -26,15 +27,19 @@ def candidate_key(seed: int, row_id: str, index: int) -> int:
     return int.from_bytes(digest, "little")
 
 
-def exponentials(keys: list[int], positions: list[int], vocab_size: int) -> NDArray[np.float64]:
-    """[rows, BLOCK + blocks]: every draw that a row can need. Made on the host, so all devices get the same bits."""
-    streams = _mix(np.array(keys, np.uint64), np.array(positions, np.uint64))
+def streams(keys: list[int], positions: list[int]) -> NDArray[np.uint64]:
+    return _mix(np.array(keys, np.uint64), np.array(positions, np.uint64))
+
+
+def exponentials(streams: NDArray[np.uint64], vocab_size: int) -> NDArray[np.float64]:
+    """[rows, BLOCK + blocks]: every draw that a row can need."""
     bits = _mix(streams[:, None], np.arange(BLOCK + -(-vocab_size // BLOCK), dtype=np.uint64))
     return -np.log(((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52)
 
 
 def _mix(state: NDArray[np.uint64], counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    z = state + (counter + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    gamma, first_factor, second_factor = map(np.uint64, SPLITMIX64)
+    z = state + (counter + np.uint64(1)) * gamma
+    z = (z ^ (z >> np.uint64(30))) * first_factor
+    z = (z ^ (z >> np.uint64(27))) * second_factor
     return z ^ (z >> np.uint64(31))

@@ -47,6 +47,11 @@ class DeltaNetSpec:
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
+    @property
+    def projected_width(self) -> int:
+        """The channels, then each value head's output gate, beta and decay."""
+        return self.channels + self.value_heads * (self.value_dim + 2)
+
 
 @dataclass(frozen=True)
 class MlpSpec:

@@ -3,12 +3,15 @@
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from draftline.devices import upload
 
 
 class Span(NamedTuple):
@@ -43,17 +46,22 @@ class Batch:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.spans = spans
         self.device = device
-        lengths = [len(span.tokens) for span in spans]
-        self.offsets = np.cumsum([0, *lengths], dtype=np.int32)
-        self.token_ids = np.array([token for span in spans for token in span.tokens], np.int32)
+        tokens, starts, tables, slots, drafts = zip(*spans, strict=True)
+        lengths, widths = (np.fromiter(map(len, column), np.int32, len(spans)) for column in (tokens, tables))
+        self.offsets = np.concatenate([[0], lengths]).cumsum(dtype=np.int32)
+        self.token_ids = np.fromiter(chain.from_iterable(tokens), np.int32)
         self.owners = np.repeat(np.arange(len(spans), dtype=np.int32), lengths)
-        shifts = np.array([span.start for span in spans], np.int32) - self.offsets[:-1]
+        shifts = np.array(starts, np.int32) - self.offsets[:-1]
         self.positions = np.arange(len(self.owners), dtype=np.int32) + shifts[self.owners]
-        self.slots = np.array([span.slot for span in spans], np.int32)
-        self.drafts = np.array([span.drafts for span in spans], np.int32)
-        self.block_tables = np.zeros((len(spans), max(len(span.block_table) for span in spans)), np.int32)
-        for table, span in zip(self.block_tables, spans, strict=True):
-            table[: len(span.block_table)] = span.block_table
+        self.slots, self.drafts = np.array(slots, np.int32), np.array(drafts, np.int32)
+        filled = np.arange(widths.max()) < widths[:, None]
+        self.block_tables = np.zeros(filled.shape, np.int32)
+        self.block_tables[filled] = np.frombuffer(b"".join(tables), np.int32)
+
+    def padded(self, size: int, spare: Span) -> "Batch":
+        """With `size` tokens and `size` sequences: these, then copies of the one-token `spare`, then empty ones."""
+        spares, empties = size - len(self.owners), len(self.owners) - len(self.spans)
+        return Batch([*self.spans, *[spare] * spares, *[spare._replace(tokens=[])] * empties], self.device)
 
     @cached_property
     def tensors(self) -> BatchTensors:
@@ -63,10 +71,14 @@ class Batch:
         return BatchTensors(*(part.view(values.shape) for part, values in zip(parts, arrays, strict=True)))
 
     @cached_property
-    def draft_rows(self) -> Tensor:
-        """Which of the T tokens are drafts, on the device."""
+    def draft_rows(self) -> Tensor | None:
+        """`draft_indices` on the device, if there are any."""
+        return upload(self.draft_indices(), self.device) if self.drafts.any() else None
+
+    def draft_indices(self) -> NDArray[np.int64]:
+        """Which of the T tokens are drafts."""
         first_drafts = self.offsets[1:] - self.drafts
-        return upload(np.flatnonzero(np.arange(len(self.owners)) >= first_drafts[self.owners]), self.device)
+        return np.flatnonzero(np.arange(len(self.owners)) >= first_drafts[self.owners])
 
     def slot_mapping(self, page_size: int, back: int = 0) -> NDArray[np.int64]:
         """[T]: where the position `back` before each token is cached, counting through all pages."""
@@ -79,10 +91,3 @@ class Batch:
         tables = [span.block_table.tobytes() for span in self.spans]
         ranks = np.argsort(sorted(range(len(tables)), key=tables.__getitem__))
         return np.argsort(ranks[self.owners], kind="stable")
-
-
-def upload(values: NDArray[np.generic] | Sequence[int], device: torch.device) -> Tensor:
-    """Host values on `device`, without waiting for the work queued there. A list becomes int64."""
-    host = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
-    tensor = torch.from_numpy(host)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

@@ -44,11 +44,11 @@ class Decoder:
     def forward(self, batch: Batch, cache: KVCache) -> tuple[Tensor, list[Tensor]]:
         """The hidden states [T, hidden] after the final norm, and each delta-net layer's input [drafts, ...]."""
         x = self.embed(batch.tensors.token_ids)
-        has_drafts, draft_inputs = batch.drafts.any(), []
+        draft_inputs = []
         for layer, own in zip(self._layers, cache.layers, strict=True):
             projected = layer(x, own, batch)
-            if has_drafts and isinstance(layer.spec.mixer, DeltaNetSpec):
-                draft_inputs.append(projected[batch.draft_rows])
+            if isinstance(layer.spec.mixer, DeltaNetSpec) and batch.draft_rows is not None:
+                draft_inputs.append(torch.index_select(projected, 0, batch.draft_rows))
         return self.kernels.rms_norm(x, self.norm), draft_inputs
 
     def logits(self, hidden: Tensor, lm_head: Matrix | None = None) -> Tensor:

@@ -22,13 +22,15 @@ class Mlp:
         if spec.output_gate:
             self._output_gate = load.matrix((f"{prefix}.{spec.output_gate}", 1), inputs=hidden, exact=True)
 
-    def add_to(self, total: Tensor, x: Tensor) -> None:
+    def add_to(self, total: Tensor | None, x: Tensor) -> Tensor:
+        """Add the output to `total` in place, or to zero, and give the sum."""
         inner = self._gate_up(x, norm=self._norm)
-        if self._output_norm or self._output_gate:
-            gate = self._output_gate(x, norm=self._norm) if self._output_gate else None
-            self._kernels.add(total, self._down(inner, activation=self._activation), norm=self._output_norm, gate=gate)
-        else:
-            self._down(inner, activation=self._activation, residual=total)
+        if not (self._output_norm or self._output_gate):
+            return self._down(inner, activation=self._activation, residual=total)
+        total = torch.zeros_like(x) if total is None else total
+        gate = self._output_gate(x, norm=self._norm) if self._output_gate else None
+        self._kernels.add(total, self._down(inner, activation=self._activation), norm=self._output_norm, gate=gate)
+        return total
 
 
 class Experts:
@@ -48,8 +50,10 @@ class Experts:
         self._gate_up, self._down = load.experts(prefix, spec)
         self._output_norm = load.optional_norm(prefix, spec.output_norm)
 
-    def add_to(self, total: Tensor, x: Tensor) -> None:
+    def add_to(self, total: Tensor | None, x: Tensor) -> Tensor:
+        total = torch.zeros_like(x) if total is None else total
         routing = self._kernels.route(self._router(x, norm=self._router_norm), self._operands)
         inner = self._gate_up.project_tokens(x, routing, self._norm)  # [T * top_k, 2 * width]
         outputs = self._down.project_rows(inner, routing, self._activation)  # [T * top_k, hidden]
         self._kernels.add(total, self._kernels.combine(outputs, routing), norm=self._output_norm)
+        return total

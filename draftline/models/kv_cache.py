@@ -49,19 +49,22 @@ class CacheLayout:
 
 
 class KVCache:
-    def __init__(self, layout: CacheLayout, pages: int, slots: int) -> None:
+    def __init__(self, layout: CacheLayout, pages: int, slots: int, scratch: bool = False) -> None:
         self.pages, self.slots, self.page_size = pages, slots, layout.kernels.page_size
         self.blank_slot = slots
         """Always zero: a new sequence's state starts as a copy of it."""
+        self.scratch_page, self.scratch_slot = pages, slots + 1
+        """Where the tokens that pad a bucket write. They exist only with `scratch`."""
         self._kernels = layout.kernels
+        sizes = {True: pages + scratch, False: slots + 1 + scratch}
         # Layers of one shape share a tensor [layers, pages or slots, ...], so that one call copies a page of them all.
         self._tensors = {
-            block: self._kernels.allocate((count, pages if block.paged else slots + 1, *block.shape), block.dtype)
+            block: self._kernels.allocate((count, sizes[block.paged], *block.shape), block.dtype)
             for block, count in layout.counts.items()
         }
         for block, tensor in self._tensors.items():
             if not block.paged:
-                tensor[:, self.blank_slot] = 0
+                tensor[:, self.blank_slot :] = 0
         unused = {block: iter(tensor.unbind()) for block, tensor in self._tensors.items()}
 
         def take(layers: Sequence[tuple[_Block, ...]]) -> list[LayerCache]:

@@ -1,6 +1,5 @@
 """A decoder layer, built from its spec."""
 
-import torch
 from torch import Tensor
 
 from draftline.models.architecture import AttentionSpec, LayerSpec, MlpSpec
@@ -40,8 +39,9 @@ class DecoderLayer:
 
         # A lone, plain branch adds straight to x. Otherwise each must see x as it was before the others.
         direct = len(self._branches) == 1 and not self._feed_forward_output_norm and scale == 1
-        total = x if direct else torch.zeros_like(x)
-        for branch in self._branches:
+        first, *others = self._branches
+        total = first.add_to(x if direct else None, x)
+        for branch in others:
             branch.add_to(total, x)
         if not direct:
             self._kernels.add(x, total, norm=self._feed_forward_output_norm, scale=scale)

@@ -11,8 +11,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from draftline.devices import upload
 from draftline.models.architecture import LayerSpec
-from draftline.models.batch import Batch, upload
+from draftline.models.batch import Batch
 from draftline.models.decoder import Decoder
 from draftline.models.kv_cache import KVCache
 from draftline.models.layers import DecoderLayer

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from draftline.models.batch import Batch, Span, upload
+from draftline.devices import upload
+from draftline.models.batch import Batch, Span
+from draftline.models.buckets import Buckets
 from draftline.models.decoder import Decoder
 from draftline.models.first_tokens import FirstTokens
 from draftline.models.kv_cache import CacheLayout, KVCache
@@ -26,10 +28,12 @@ def cache_layout(decoder: Decoder, head: MtpHead | None) -> CacheLayout:
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, head: MtpHead | None, pages: int, slots: int) -> None:
+    def __init__(self, decoder: Decoder, head: MtpHead | None, pages: int, slots: int, bucket_tokens: int = 0) -> None:
+        """Steps of up to `bucket_tokens` are padded to `buckets`, which can then be captured as CUDA graphs."""
         self.decoder, self.head = decoder, head
         self.device = decoder.kernels.device
-        self.cache = KVCache(cache_layout(decoder, head), pages, slots)
+        self.cache = KVCache(cache_layout(decoder, head), pages, slots, scratch=bucket_tokens > 0)
+        self.buckets = Buckets(decoder, self.cache, bucket_tokens) if bucket_tokens else None
         self._first_tokens = FirstTokens(decoder) if decoder.kernels.int8 else None
 
     @classmethod
@@ -41,7 +45,10 @@ class ModelRunner:
         return Span(tokens, start, array("i", range(self.cache.pages)), self.cache.blank_slot)
 
     def forward(self, spans: Sequence[Span]) -> ForwardPass:
+        """The result is good until the next call."""
         batch = Batch(spans, self.device)
+        if self.buckets and self.buckets.holds(batch):
+            return ForwardPass(batch, *self.buckets.forward(batch))
         return ForwardPass(batch, *self.decoder.forward(batch, self.cache))
 
     def refine(self, result: ForwardPass, rows: Iterable[int], upcoming: Iterable[int]) -> None:

@@ -7,7 +7,7 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from draftline.decoding.noise import BLOCK, SAMPLER_VERSION, candidate_key, exponentials
+from draftline.decoding.noise import BLOCK, SAMPLER_VERSION, candidate_key, streams
 from draftline.decoding.picking import cpu_sampler, sampler
 
 pytestmark = pytest.mark.parametrize("implementation", [cpu_sampler, sampler], ids=["cpu", "portable"])
@@ -29,10 +29,10 @@ GOLDEN_TOKENS = [
 ]
 
 
-def draws(settings, vocab_size, position=0):
+def draws(settings, position=0):
     keys = [candidate_key(7, "row", index) for index in range(len(settings))]
     columns = np.array(settings, np.float64).T.copy()
-    return sampler.Draws(*columns, exponentials(keys, [position] * len(keys), vocab_size))
+    return sampler.Draws(*columns, streams(keys, [position] * len(keys)))
 
 
 def warped(logits, temperature, top_k, top_p, min_p):
@@ -47,7 +47,7 @@ def warped(logits, temperature, top_k, top_p, min_p):
 def test_frequencies_and_logprobs_follow_transformers_warpers(implementation, settings):
     logits = 2 * torch.randn(700, generator=torch.Generator().manual_seed(1))
     expected, count = warped(logits, *settings), 8000
-    tokens, logprobs = implementation.sample(logits.repeat(count, 1), draws([settings] * count, 700))
+    tokens, logprobs = implementation.sample(logits.repeat(count, 1), draws([settings] * count))
     torch.testing.assert_close(logprobs.double(), expected[tokens], atol=1e-4, rtol=0)
     wanted, observed = expected.exp() * count, tokens.bincount(minlength=700).double()
     rare = wanted < 10
@@ -81,7 +81,7 @@ def test_mixed_rows_match_a_plain_reading_of_the_algorithm(implementation):
         plain(warped(row, *own).exp(), index) if own[0] else row.argmax().item()
         for index, (row, own) in enumerate(zip(logits, settings, strict=True))
     ]
-    assert implementation.sample(logits, draws(settings, 1500, position=5))[0].tolist() == expected
+    assert implementation.sample(logits, draws(settings, position=5))[0].tolist() == expected
 
 
 def test_golden_vectors(implementation):
@@ -89,13 +89,13 @@ def test_golden_vectors(implementation):
     assert SAMPLER_VERSION == 1
     assert [candidate_key(0, "0", 0), candidate_key(-3, "é:1", 2)] == GOLDEN_KEYS
     logits = (torch.arange(1000) * 37 % 101 / 20).repeat(len(FILTERS), 1) + torch.arange(1000) / 3001
-    tokens = [implementation.sample(logits, draws(FILTERS, 1000, position))[0].tolist() for position in (0, 1, 1000)]
+    tokens = [implementation.sample(logits, draws(FILTERS, position))[0].tolist() for position in (0, 1, 1000)]
     assert tokens == GOLDEN_TOKENS
 
 
 def test_a_row_with_no_possible_token_is_flagged(implementation):
     logits = torch.tensor([[-math.inf] * 3, [-math.inf] * 3, [-math.inf, 1, -math.inf], [2, 3, 1]])
     settings = [(0, 0, 1, 0), (1, 2, 0.5, 0), (1, 2, 0.5, 0), (1e-40, 0, 1, 0)]
-    tokens, logprobs = implementation.sample(logits, draws(settings, 3))
+    tokens, logprobs = implementation.sample(logits, draws(settings))
     np.testing.assert_array_equal(logprobs, [np.nan, np.nan, 0, 0])
     assert tokens[2:].tolist() == [1, 1]

@@ -12,7 +12,7 @@ from draftline.errors import RefusedError
 from draftline.models.batch import Span
 from draftline.models.runner import cache_layout
 from tests.engines import make_parts
-from tests.pretend_gpu import pretend_gpu
+from tests.pretend_gpu import pretend_gpu, without_triton
 
 GIB = 1 << 30
 
@@ -39,7 +39,7 @@ def test_the_workspace_is_measured_at_load_and_left_free_within_the_share(tiny, 
         model = {"name": tiny("qwen3"), "dtype": "float32"}
         engine = {"device": "cuda", "max_sequences": 4}
         settings = EngineSettings.parse({"model": model, "engine": engine, "memory_share": 0.75})
-        with pretend_gpu(memory=memory) as gpu:
+        with without_triton(), pretend_gpu(memory=memory) as gpu:
             _, decoder = load_decoder(settings)
             weights = gpu.allocated()
             workspaces.append(sizing.measure_workspace(decoder, None, settings))

@@ -67,7 +67,7 @@ def test_draft_logits_equal_transformers(tiny, monkeypatch, family, layers, loud
         for span, row in zip(batch.spans, logits, strict=True):
             sequence = sequences[id(span.block_table)]
             chains[sequence] = chains[sequence] + span.tokens if depth else []
-            seen.append((sequence.tokens.tolist(), chains[sequence], row.clone()))
+            seen.append((sequence.tokens.tolist(), chains[sequence], row.to("cpu", copy=True)))
         return logits, following
 
     monkeypatch.setattr(parts.runner.head, "draft", recording)

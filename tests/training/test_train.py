@@ -46,7 +46,7 @@ def trained(model, tmp_path_factory):
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "granitemoe", "gemma4", "qwen3_5_moe"])
 @torch.no_grad()
 def test_the_head_that_is_trained_is_the_head_that_runs(tiny, architecture):
-    decoder = make_parts(tiny(architecture)).runner.decoder
+    decoder = make_parts(tiny(architecture), device=CPU).runner.decoder
     attention, mlp = decoder.architecture.trained_head_layer
     torch.manual_seed(0)
     trainable = TrainableHead(decoder.architecture)

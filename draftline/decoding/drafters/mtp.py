@@ -8,7 +8,8 @@ import torch
 from draftline.decoding.drafters.economics import Rate, StepCost
 from draftline.decoding.drafters.proposal import Proposal
 from draftline.decoding.picking.picker import sampler_for
-from draftline.models.batch import Span, upload
+from draftline.devices import upload
+from draftline.models.batch import Span
 from draftline.models.runner import ModelRunner
 
 _BINS = 10

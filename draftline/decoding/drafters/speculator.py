@@ -27,6 +27,11 @@ _ADAPTIVE_DRAFTS, _FIXED_DRAFTS = 15, 4
 _HEAD_TRIAL_STEPS = 32  # a head that does not pay is still tried on one row this often, in case the text changes
 
 
+def most_drafts(config: SpeculationConfig) -> int:
+    """For one row in one step, unless the row asks for more."""
+    return config.max_draft_tokens or (_ADAPTIVE_DRAFTS if config.adaptive else _FIXED_DRAFTS)
+
+
 class DecodeRow(NamedTuple):
     """A sequence that is about to run its newest token, in `span`."""
 
@@ -45,7 +50,7 @@ class Speculator:
     def __init__(self, config: SpeculationConfig, cost: StepCost | None, mtp: MtpDrafter | None) -> None:
         """`cost` is None when speculation is off; a row may still ask for lookup by `prompt_lookup_num_tokens`."""
         self._config, self._cost, self._mtp = config, cost, mtp
-        self._most = config.max_draft_tokens or (_ADAPTIVE_DRAFTS if config.adaptive else _FIXED_DRAFTS)
+        self._most = most_drafts(config)
         self._lookup_rates = {greedy: [Rate(prior) for prior in _MATCH_PRIORS] for greedy in (False, True)}
         self._histories: dict[Sequence, _History] = {}
         self._gain = Rate(1.0, memory=64)

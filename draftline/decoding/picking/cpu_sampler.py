@@ -23,7 +23,7 @@ def log_normaliser(logits: Tensor) -> Tensor:
 
 def sample(scores: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
     tokens, logprobs = np.empty(len(scores), np.int64), np.empty(len(scores), np.float32)
-    _sample_rows(scores.numpy(), *draws, tokens, logprobs)
+    _sample_rows(scores.numpy(), *draws[:4], draws.noise(scores.shape[1]), tokens, logprobs)
     return torch.from_numpy(tokens), torch.from_numpy(logprobs)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import groupby
 from types import ModuleType
 
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftline.decoding.noise import exponentials
+from draftline.decoding.noise import streams
 from draftline.decoding.picking import sampler
 from draftline.decoding.picking.processors import apply_processors, has_processors
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.sequence import compact_top
+from draftline.devices import upload
 from draftline.errors import RowError
-from draftline.models.batch import upload
+from draftline.models.kernels.cuda import require_triton_target, warn_on_failure
 
 _CHUNK_LOGITS = {"cpu": 4 << 20, "cuda": 64 << 20}
 _MIN_CHUNK_ROWS = 48  # fewer would spend the time reading the LM head
@@ -23,10 +25,24 @@ _MIN_CHUNK_ROWS = 48  # fewer would spend the time reading the LM head
 
 def sampler_for(device: torch.device) -> ModuleType:
     if device.type != "cpu":
-        return sampler
+        return _gpu_sampler(device)
     from draftline.decoding.picking import cpu_sampler
 
     return cpu_sampler
+
+
+@cache
+def _gpu_sampler(device: torch.device) -> ModuleType:
+    with warn_on_failure(
+        f"the Triton sampler cannot be used on {device}, so a slower PyTorch one will run, "
+        "with which a row can depend on its batch"
+    ):
+        from draftline.decoding.picking import triton_sampler
+
+        require_triton_target(device)
+        triton_sampler.check(device)
+        return triton_sampler
+    return sampler
 
 
 class Picker:
@@ -34,6 +50,7 @@ class Picker:
         self._logits = logits
         self._device = device
         self._sampler = sampler_for(device)
+        self._topk = torch.topk if device.type == "cpu" else sampler.stable_topk
         self._chunk_rows = max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(device.type, 0) // vocab_size)
 
     def answer(self, hidden: Tensor, asked: Sequence[tuple[int, Query]]) -> None:
@@ -55,8 +72,8 @@ class Picker:
         tables = iter([part.view(tensor.shape).numpy() for part, tensor in zip(host, tensors, strict=True)])
         for group, results in groups:
             columns = [next(tables) for _ in results]
-            for query, *answer in zip(group, *(column.tolist() for column in columns[:3]), *columns[3:], strict=True):
-                _record(query, *answer)
+            for answer in zip(group, *(column.tolist() for column in columns[:3]), *columns[3:], strict=True):
+                _record(*answer)
 
     def _evaluate(self, logits: Tensor, queries: list[Query]) -> list[Tensor]:
         """For queries of one kind: tokens, their own and their processed log-probabilities, each [R, width];
@@ -71,26 +88,24 @@ class Picker:
             scores = logits.clone() if processed else logits
             if processed:
                 apply_processors(scores, queries)
-            tokens, chosen = (part[:, None] for part in self._sampler.sample(scores, _draws(queries, logits.shape[1])))
+            tokens, chosen = (part[:, None] for part in self._sampler.sample(scores, _draws(queries)))
         else:
             scores = logits - normaliser  # as in transformers, beams' processors act on log-probabilities
             apply_processors(scores, queries)
-            chosen, tokens = scores.topk(min(max(query.width for query in queries), logits.shape[1]))
+            chosen, tokens = self._topk(scores, min(max(query.width for query in queries), logits.shape[1]))
         results = [tokens, logits.gather(1, tokens) - normaliser, chosen]
         top = max(query.request.decoding.top_logprobs for query in queries)
         if top:
-            top_logits, top_tokens = logits.topk(min(top, logits.shape[1]))
+            top_logits, top_tokens = self._topk(logits, min(top, logits.shape[1]))
             results += [top_tokens, top_logits - normaliser]
         return results
 
 
-def _draws(queries: list[Query], vocab_size: int) -> sampler.Draws:
+def _draws(queries: list[Query]) -> sampler.Draws:
     decodings = [query.request.decoding for query in queries]
     settings = np.array([(d.temperature, d.top_k, d.top_p, d.min_p) for d in decodings], np.float64).T.copy()
-    if not settings[0].any():
-        return sampler.Draws._make([*settings, np.empty((len(queries), 0))])
     positions = [query.position + 1 - len(query.request.prompt_token_ids) for query in queries]
-    return sampler.Draws._make([*settings, exponentials([query.key for query in queries], positions, vocab_size)])
+    return sampler.Draws._make([*settings, streams([query.key for query in queries], positions)])
 
 
 def _record(
@@ -103,7 +118,7 @@ def _record(
 ) -> None:
     top = query.request.decoding.top_logprobs
     query.tokens, query.logprobs, query.processed_logprobs = tokens, logprobs, processed
-    query.top = compact_top(top_tokens[:top], top_logprobs[:top])
+    query.top = compact_top(top_tokens[:top], top_logprobs[:top]) if top else ()
     if math.isnan(logprobs[0]):
         query.error = RowError("numerical_error", "the model's logits are not numbers; try model.dtype: float32")
     elif math.isnan(processed[0]) and not query.error:

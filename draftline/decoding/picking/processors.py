@@ -14,8 +14,8 @@ from torch import Tensor
 
 from draftline.decoding.picking.query import Query
 from draftline.decoding.types import Request
+from draftline.devices import upload
 from draftline.errors import RowError
-from draftline.models.batch import upload
 
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little").view(np.bool_)
 

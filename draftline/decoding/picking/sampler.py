@@ -8,22 +8,35 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftline.decoding.noise import BLOCK
-from draftline.models.batch import upload
+from draftline.decoding.noise import BLOCK, exponentials
+from draftline.devices import upload
 
 
 class Draws(NamedTuple):
-    """Each row's settings and noise, on the host."""
+    """Each row's settings and stream of noise, on the host."""
 
     temperature: NDArray[np.float64]  # [R], 0 for greedy
     top_k: NDArray[np.float64]  # [R], 0 for all
     top_p: NDArray[np.float64]  # [R]
     min_p: NDArray[np.float64]  # [R]
-    noise: NDArray[np.float64]  # [R, BLOCK + blocks], or [R, 0] if all are greedy
+    streams: NDArray[np.uint64]  # [R]
+
+    def noise(self, vocab_size: int) -> NDArray[np.float64]:
+        """[R, BLOCK + blocks], or [R, 0] if all are greedy."""
+        return exponentials(self.streams, vocab_size) if self.temperature.any() else np.empty((len(self.streams), 0))
 
 
 def log_normaliser(logits: Tensor) -> Tensor:
     return logits.logsumexp(1)
+
+
+def stable_topk(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of float32 rows, with ties going to the lower token. A GPU's own choice among them follows the batch."""
+    bits = scores.view(torch.int32)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # as integers, these are in the floats' order
+    tokens = torch.arange(scores.shape[1], device=scores.device)
+    best = ((ordered.long() << 32) - tokens).topk(count).indices
+    return scores.gather(1, best), best
 
 
 def sample(scores: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
@@ -31,7 +44,7 @@ def sample(scores: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
     device = scores.device
     best, best_tokens = scores.max(1)
     failed = torch.where(best.isfinite(), 0.0, torch.nan)
-    if not draws.noise.size:
+    if not draws.temperature.any():
         return best_tokens, failed
     temperature, top_p, min_p = upload(np.stack([draws.temperature, draws.top_p, draws.min_p]), device)
     weights = ((scores - best[:, None]) / temperature[:, None].float().clamp(min=1e-30)).exp()  # the best is 1
@@ -46,7 +59,7 @@ def sample(scores: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         weights = weights * (weights >= ordered.gather(1, last) * (top_p[:, None] < 1))
     weights = weights * (weights >= min_p[:, None].float())
 
-    noise = upload(draws.noise, device)
+    noise = upload(draws.noise(scores.shape[1]), device)
     blocks = F.pad(weights, (0, -scores.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
     masses = blocks.sum(2)
     block = (masses / noise[:, BLOCK:]).argmax(1)

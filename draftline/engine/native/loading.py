@@ -17,6 +17,7 @@ from draftline.models.decoder import Decoder
 from draftline.models.families import parse_architecture
 from draftline.models.head_files import load_head
 from draftline.models.kernels import select_kernels
+from draftline.models.kernels.cuda import warn_on_failure
 from draftline.models.runner import ModelRunner
 from draftline.models.weights import Weights
 
@@ -49,11 +50,18 @@ def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Dec
     head = load_head(checkpoint, decoder) if method in ("auto", "mtp") else None
     if method == "mtp" and head is None:
         raise RefusedError(f"{checkpoint.model.name} holds no mtp.* weights; train a head and set model.mtp_head")
+    cost = None if method == "off" else StepCost(lambda tokens: _time_step(decoder, tokens), decoder.max_length)
+    runner = sized_runner(decoder, head, settings)
+    if runner.buckets:
+        buckets, runner.buckets = runner.buckets, None
+        with warn_on_failure("CUDA graphs cannot be used, so each step's kernels will be launched one by one"):
+            buckets.capture()
+            runner.buckets = buckets
     return Parts(
         checkpoint,
         speculation=settings.speculation,
-        cost=None if method == "off" else StepCost(lambda tokens: _time_step(decoder, tokens), decoder.max_length),
-        runner=sized_runner(decoder, head, settings),
+        cost=cost,
+        runner=runner,
         max_sequences=settings.engine.max_sequences,
         prefill_tokens=PREFILL_TOKENS[decoder.kernels.device.type],
     )

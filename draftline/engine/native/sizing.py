@@ -6,11 +6,13 @@ import psutil
 import torch
 
 from draftline.configs import DecodingConfig, EngineSettings
+from draftline.decoding.drafters.speculator import most_drafts
 from draftline.decoding.picking.picker import Picker
 from draftline.decoding.picking.query import Kind, Query
 from draftline.decoding.types import Request
 from draftline.errors import RefusedError
 from draftline.models.batch import Span
+from draftline.models.buckets import MOST_TOKENS
 from draftline.models.decoder import Decoder
 from draftline.models.mtp import MtpHead
 from draftline.models.runner import ModelRunner, cache_layout
@@ -18,7 +20,6 @@ from draftline.models.runner import ModelRunner, cache_layout
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _GIB = 1 << 30
 _CPU_CACHE_BYTES = 4 * _GIB
-_MEASURED_DRAFTS = 15  # the most that the speculator chooses by itself
 _SPARE_SLOTS = 16  # for snapshots of shared prefixes
 
 
@@ -35,8 +36,10 @@ def sized_runner(decoder: Decoder, head: MtpHead | None, settings: EngineSetting
         raise RefusedError(
             f"the cache has {budget / _GIB:.2g} GiB but needs over {needed:.2g}; raise engine.kv_cache_gib"
         )
+    graphs = config.cuda_graphs and decoder.kernels.capturable
+    bucket_tokens = min(config.max_sequences * (1 + _most_drafts(settings)), MOST_TOKENS) if graphs else 0
     try:
-        return ModelRunner(decoder, head, pages, slots)
+        return ModelRunner(decoder, head, pages, slots, bucket_tokens)
     except (OSError, torch.OutOfMemoryError):
         raise RefusedError(
             f"there is no room for a cache of {budget / _GIB:.3g} GiB; lower engine.kv_cache_gib"
@@ -70,8 +73,7 @@ def measure_workspace(decoder: Decoder, head: MtpHead | None, settings: EngineSe
         table = array("i", [0] * -(-tokens // runner.cache.page_size))  # only sizes matter, so all share one page
         return Span([0] * tokens, 0, table, runner.cache.blank_slot, drafts)
 
-    prefill, speculation = PREFILL_TOKENS[device.type], settings.speculation
-    drafts = 0 if speculation.method == "off" else min(speculation.max_draft_tokens or _MEASURED_DRAFTS, length - 1)
+    prefill, drafts = PREFILL_TOKENS[device.type], min(_most_drafts(settings), length - 1)
     spans = [span(min(length, prefill - start)) for start in range(0, prefill, length)]
     spans += [span(1 + drafts, drafts)] * settings.engine.max_sequences
     request = Request("", [0], DecodingConfig(top_p=0.9, top_logprobs=1, logit_bias={0: 1.0}))
@@ -83,6 +85,10 @@ def measure_workspace(decoder: Decoder, head: MtpHead | None, settings: EngineSe
     Picker(runner.logits, decoder.architecture.vocab_size, device).answer(result.hidden, asked)
     runner.accept(result, [span.drafts for span in spans])
     return torch.cuda.max_memory_allocated(device) - before
+
+
+def _most_drafts(settings: EngineSettings) -> int:
+    return 0 if settings.speculation.method == "off" else most_drafts(settings.speculation)
 
 
 def _default_budget(decoder: Decoder, head: MtpHead | None, settings: EngineSettings) -> int:

@@ -89,17 +89,18 @@ class Int8Matrix(TorchMatrix):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
         (self._outputs, self._inputs), self._dtype = weight.shape, dtype
-        parts = [_quantise(part.to(device)) for part in weight.split(_QUANTISED_ROWS)]
+        parts = [quantise(part.to(device)) for part in weight.split(_QUANTISED_ROWS)]
         # cuBLAS wants the outputs in eights.
         self._values = F.pad(torch.cat([values for values, _ in parts]), (0, 0, 0, -self._outputs % 8))
         self._scales = torch.cat([scales for _, scales in parts])  # [outputs, 1]
         self._bias = None if bias is None else bias.to(device, torch.float32)
 
     def rows(self, indices: Tensor) -> Tensor:
-        return hadamard(self._values[indices] * self._scales[indices])[:, : self._inputs].to(self._dtype)
+        rows = hadamard(self._values[indices] * self._scales[indices])
+        return rows[:, : self._inputs].to(self._dtype).contiguous()
 
     def _multiply(self, x: Tensor) -> Tensor:
-        values, scales = _quantise(x)
+        values, scales = quantise(x)
         sums = torch._int_mm(F.pad(values, (0, 0, 0, max(_MIN_INT8_ROWS - len(x), 0))), self._values.T)
         out = sums[: len(x), : self._outputs] * scales * self._scales.T
         return (out if self._bias is None else out + self._bias).to(self._dtype)
@@ -134,7 +135,8 @@ def hadamard(x: Tensor) -> Tensor:
     return x.view(rows, -1) * HADAMARD_SIZE**-0.5
 
 
-def _quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The rotated rows as int8, padded to whole blocks, and their scales [rows, 1]."""
     rotated = hadamard(F.pad(x.float(), (0, -x.shape[1] % HADAMARD_SIZE)))
     scales = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
     return (rotated / scales).round().to(torch.int8), scales

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftline.devices import upload
 from draftline.models.architecture import AttentionSpec
-from draftline.models.batch import Batch, upload
+from draftline.models.batch import Batch
 from draftline.models.kernels.matrices import DenseMatrix, ExpertMatrices, Int8Matrix, Matrix, SeparateExperts
 from draftline.models.kernels.operands import AttentionOperands, DeltaNetOperands, Norm, RouterOperands, Routing
 
@@ -20,6 +21,9 @@ _COPY_BYTES = 256 << 20
 
 
 class Kernels:
+    capturable = False
+    """Whether a pass leaves the values of its batch to the device, so that a CUDA graph can replay it."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 32, int8: bool = False) -> None:
         self.device = device
         self.dtype = dtype
