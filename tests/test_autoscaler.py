@@ -35,7 +35,7 @@ NODE_TYPES = {
     "cpu": {"resources": {"CPU": 1, **STORE}, "max_workers": 4},
     "gpu": {"resources": {"CPU": 1, "GPU": 1, **STORE}, "max_workers": 1},
 }
-# In float32, each node would first compile the CPU kernels for its fresh copy of the package.
+# The models are float16: in float32, each node would first compile the CPU kernels for its copy of the package.
 QUICK = {"engine": {"max_sequences": 2, "kv_cache_gib": 0.05}, "speculation": {"method": "off"}}
 
 

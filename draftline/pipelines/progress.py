@@ -59,7 +59,7 @@ class JobProgress:
 
     def __enter__(self) -> Self:
         if self._bar:
-            self._task = self._bar.add_task(self._describe(), total=self._total, completed=self.stored)
+            self._task = self._bar.add_task(self._describe(), total=self._total, completed=int(self.stored))
             self._bar.start()
         else:
             say(self._describe())

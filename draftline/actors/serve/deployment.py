@@ -47,8 +47,8 @@ class Replica:
     ) -> None:
         """`news` takes this replica's warnings, and the error that stops it from starting, to `draftline serve`."""
         self._digest = digest or key_digest()
-        tell = (lambda _: None) if news is None else news.actor.put_nowait.remote
-        forward_notices(tell)
+        mailbox: Any = None if news is None else news.actor  # the queue's own methods would block the event loop
+        forward_notices(mailbox.put_nowait.remote if mailbox else None)
         try:
             require_device(settings.engine.device)
             resolved = resolve(settings)

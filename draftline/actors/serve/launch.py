@@ -13,7 +13,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import ApplicationStatus
+from ray.serve.schema import ApplicationStatus, ReplicaState
 from ray.util.queue import Queue
 
 from draftline.actors.cluster import beside_driver, ray_session
@@ -123,7 +123,7 @@ def _wait_until_running(news: _News, enough: float) -> None:
         if failure := news.say_notices():
             raise failure
         deployments = status.deployments.values()
-        running = sum(deployment.replica_states.get("RUNNING", 0) for deployment in deployments)
+        running = sum(deployment.replica_states.get(ReplicaState.RUNNING, 0) for deployment in deployments)
         if status.status == ApplicationStatus.RUNNING or running >= enough:
             return
         if status.status == ApplicationStatus.DEPLOY_FAILED:
