@@ -275,6 +275,8 @@ def test_templates(bench):
     assert "unsafe" in Read(bench, input__template="{{ topic.__class__.__mro__ }}").prompts[0][1]
     with pytest.raises(RefusedError, match="'topik', which is no column"):
         Read(bench, input__template="{{ topik }}")
+    with pytest.raises(RefusedError, match="an expression that cannot work"):
+        Read(bench, input__template="{{ 3.fix ~ topic | upper }}")
     with pytest.raises(RefusedError, match="not valid Jinja"):
         Read(bench, input__template="{{ topic")
 

@@ -10,7 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from draftline.engine.columns import cell, is_null
-from draftline.errors import RefusedError, RowError
+from draftline.errors import RefusedError, RowError, shortened
 
 # Steps are counted and not timed, so that a row gets the same result on any machine.
 MAX_STEPS = 250_000
@@ -38,6 +38,8 @@ class Template:
             raise RefusedError(f"{name} is not valid Jinja at line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
             raise RefusedError(f"{name} is nested too deeply; simplify it") from None
+        except Exception as error:  # Jinja works out constant expressions as it compiles
+            raise RefusedError(f"{name} has an expression that cannot work: {shortened(error, 200)}") from None
         if needs_column and not self._names:
             raise RefusedError(f"{name} uses no column; write a column's name in double braces: {{{{ question }}}}")
         self.variables = [variable for variable in self._names if variable != _WHOLE_ROW]
