@@ -63,7 +63,7 @@ def assign(values: dict[str, Any], dotted: str, value: Any) -> None:
     *parents, key = dotted.split(".")
     section: Any = values
     for parent in parents:
-        place = _position(section, parent, dotted) if isinstance(section, list) else parent
+        place: Any = _position(section, parent, dotted) if isinstance(section, list) else parent
         inner = section[place] if isinstance(section, list) else section.get(place)
         if not isinstance(inner, dict | list):
             inner = {"name": inner} if parent == "model" and inner else {}
@@ -130,7 +130,7 @@ def _prepare(node: Node, keys: list[str], seen: dict[int, tuple[int, int]]) -> t
 
 
 def _check_keys(node: MappingNode) -> None:
-    lines: dict[tuple[str, str], int] = {}
+    lines: dict[tuple[str | None, str], int] = {}
     for key, _ in node.value:
         if not isinstance(key, ScalarNode):
             raise _problem(key, "text that starts with a brace needs quotes around it")

@@ -81,7 +81,7 @@ class FileReader:
             head = raw.read(8)
         binary = next((name for magic, name in _BINARY_FORMATS.items() if head.startswith(magic)), None)
         named = binary or (config.format if config.format != "auto" else format_by_name(file.name))
-        if named in _BINARY_FORMATS.values():
+        if named and named in _BINARY_FORMATS.values():
             return named
         self._encoding = config.encoding
         if config.encoding == "auto":
@@ -175,7 +175,7 @@ class FileReader:
         types: ColumnTypes = {field.name: field.type for field in records.type}
         names, count = tuple(types), len(records)
         id_column, prompt = (find_column(names, each(self._config)) for each in (id_candidates, prompt_candidates))
-        ids = [id_text(value) for value in records.field(id_column).to_pylist()] if id_column else [None] * count
+        ids = [id_text(value) for value in (records.field(id_column).to_pylist() if id_column else [None] * count)]
         if self._file.of_candidates and id_column == "id":
             ids = [f"{own}/{index}" for own, index in zip(ids, records.field("index").to_pylist(), strict=True)]
         is_conversation = prompt and (fold(prompt) in CONVERSATION_COLUMNS or "struct<" in str(types[prompt]))

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from draftline.configs import InputConfig
 from draftline.errors import RefusedError
@@ -28,7 +29,8 @@ def read_csv(
         sample = f"{hint[1]}\n{sample[hint.end() :]}"
     head = io.StringIO(sample).readlines()
     stated = config.delimiter if config.delimiter != "auto" else hint and hint[2]
-    quoting, readings = csv.QUOTE_MINIMAL if config.quotes else csv.QUOTE_NONE, []
+    quoting: Any = csv.QUOTE_MINIMAL if config.quotes else csv.QUOTE_NONE
+    readings = []
     for delimiter in stated or ("\t,;|" if named_format == "tsv" else ",;|\t"):
         reader = csv.reader(head, delimiter=delimiter, skipinitialspace=delimiter != " ", quoting=quoting)
         found = list(itertools.islice(((reader.line_num, cells) for cells in reader if width(cells)), SAMPLE_ROWS))
@@ -53,7 +55,7 @@ def read_csv(
 
 
 def _split(
-    lines: Iterator[str], line: int, dialect: csv.Dialect, columns: int, may_be_unquoted: bool, name: str
+    lines: Iterator[str], line: int, dialect: Any, columns: int, may_be_unquoted: bool, name: str
 ) -> Iterator[tuple[int, Cells | Record]]:
     """Each record's first line and its cells. Many tools write TSV unquoted, so a cell may just start with a quote."""
     taken: list[str] = []

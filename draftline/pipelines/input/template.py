@@ -1,7 +1,7 @@
 """Jinja templates over a row's columns, with a bound on the work that one row may take."""
 
 from collections.abc import Mapping, Sized
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 from jinja2 import meta, nodes
@@ -89,7 +89,7 @@ class _Metered(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _through("_looped", node.iter)
+        node.iter = _through("_looped", cast(nodes.Expr, node.iter))
         return node
 
     def visit_Concat(self, node: nodes.Expr) -> nodes.Node:
