@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import json
 import logging
+import math
 import os
 import random
 import signal
@@ -130,10 +131,11 @@ def kill_an_actor(job: Job, rng: random.Random, *, at_work: bool) -> bool:
     return True
 
 
-def disturb(job: Job, kills: int, s3: LocalS3, outages: int, rng: random.Random) -> Counter:
+def disturb(job: Job, kills: int, s3: LocalS3, outages: int, rng: random.Random, minutes: float = math.inf) -> Counter:
     made: Counter = Counter()
+    deadline = time.monotonic() + 60 * minutes
     outages_left = [kills * (number + 1) // (outages + 1) for number in range(outages)]
-    while (count := made["actor"] + made["driver"]) < kills:
+    while (count := made["actor"] + made["driver"]) < kills and time.monotonic() < deadline:
         if outages_left and count >= outages_left[0]:
             del outages_left[0]
             before = len(job.parts())
@@ -168,6 +170,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--storage", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
     parser.add_argument("--outages", type=int, default=2)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="make no more kills on a storage after this")
     parser.add_argument("--rows", type=int)
     parser.add_argument("--model")
     parser.add_argument("--seed", type=int, default=0)
@@ -207,7 +210,9 @@ def main() -> None:
         for storage in arguments.storage:
             (folder / "hurry").unlink()
             job = start("s3://chaos/out" if storage == "s3" else str(folder / "out"))
-            made = disturb(job, arguments.kills, s3, arguments.outages if storage == "s3" else 0, rng)
+            made = disturb(
+                job, arguments.kills, s3, arguments.outages if storage == "s3" else 0, rng, arguments.minutes
+            )
             (folder / "hurry").touch()
             lost, doubled, changed = compare(job.finish(), expected)
             print(
