@@ -132,8 +132,7 @@ class StepWriter:
         for draw in itertools.count():
             batch = f"{self.task.folder.manifest.name}:{part.unit.number}:{draw}"
             with self._worker.generating(batch, part.next_rows, span) as results:
-                log_notes(results)
-                part.draws.add(results)
+                part.add(results)
                 if part.draws.finished:
                     footer = part.commit()
                     break
@@ -148,7 +147,7 @@ class _Part:
 
     def __init__(self, writer: StepWriter, unit: Unit, stored: Footer | None) -> None:
         self.unit, self._writer, self._task, self._stored = unit, writer, writer.task, stored
-        self._started = 0.0
+        self._started = self._paused = self._waited = 0.0
         self._reused: Stock | None = None
 
     def next_rows(self) -> list[Row]:
@@ -156,7 +155,14 @@ class _Part:
         if not self._started:
             self._started = time.time()
             self._begin()
+        else:
+            self._waited += time.time() - self._paused
         return self.draws.next_rows()
+
+    def add(self, results: Sequence[Result]) -> None:
+        log_notes(results)
+        self.draws.add(results)
+        self._paused = time.time()
 
     def commit(self) -> Footer:
         table, folder, rules = self.draws.table(), self._task.folder, self._task.step.rules
@@ -169,6 +175,7 @@ class _Part:
             totals=Totals.of(table).model_copy(update=drafts | {"reused": reused}),
             started=self._started,
             ended=time.time(),
+            waited=self._waited,
             digest=_digest(table.select([*carried_columns(rules), "kept"]), self._parent_digest) if rules else "",
             parent_digest=self._parent_digest,
         )

@@ -11,7 +11,9 @@ import pytest
 from draftline import DraftlineError, JobConfig, RefusedError
 from draftline.actors.worker import Loader
 from draftline.configs.recipe import split_steps
-from draftline.pipelines.output.report import read_report
+from draftline.pipelines.output.folder import Inventory
+from draftline.pipelines.output.parts import Footer, Totals
+from draftline.pipelines.output.report import _seconds, read_report
 from draftline.pipelines.recipe.preview import preview_recipe
 from draftline.pipelines.shared_paths import with_absolute_paths
 from tests.pipelines.dice import Dice, roll
@@ -301,6 +303,14 @@ def test_steps_override_key_by_key_and_travel_to_a_cluster_whole(bench, monkeypa
     assert (first.engine.max_sequences, first.engine.kv_cache_gib, first.input.system) == (3, 1, None)
     assert second.decoding.model_dump(exclude_defaults=True) == {"strategy": "score"}
     assert (second.model.name, second.input.system) == (bench.model, "Hi")
+
+
+def test_overlapping_steps_share_the_time_by_how_long_each_was_at_work():
+    def parts(*times):
+        footers = [Footer(job_id="", unit=0, totals=Totals(), started=a, ended=b, waited=c) for a, b, c in times]
+        return Inventory(dict(enumerate(footers)))
+
+    assert _seconds([parts((0, 10, 7.5), (100, 101, 0)), parts((0, 10, 0))]) == pytest.approx([2 + 1, 8])
 
 
 def test_a_dry_run_shows_every_steps_prompt(inline, capsys):

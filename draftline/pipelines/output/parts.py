@@ -70,6 +70,8 @@ class Footer(BaseModel):
     started: float = 0.0
     ended: float = 0.0
     """When the part was under way, in seconds since the epoch. Format 1 has neither."""
+    waited: float = 0.0
+    """How much of that it spent between rounds of `until`, while other parts had their turn."""
     digest: str = ""
     """Of what a step's part hands on to later steps."""
     parent_digest: str = ""

@@ -152,17 +152,16 @@ def duration(seconds: float) -> str:
 
 def _seconds(inventories: Sequence[Inventory]) -> list[float]:
     """Each step's time. Steps that share a model overlap, so each moment is split among the parts under way."""
-    events = sorted(
-        event
-        for step, inventory in enumerate(inventories)
-        for footer in inventory.done.values()
-        if footer.ended > footer.started
-        for event in ((footer.started, step, 1), (footer.ended, step, -1))
-    )
+    events = []
+    for step, inventory in enumerate(inventories):
+        for footer in inventory.done.values():
+            if (length := footer.ended - footer.started) > 0:
+                at_work = max(1, round(100 * (1 - footer.waited / length)))  # in percent, so that sums are exact
+                events += [(footer.started, step, at_work), (footer.ended, step, -at_work)]
     seconds, under_way, before = [0.0] * len(inventories), [0] * len(inventories), 0.0
-    for moment, step, change in events:
-        if parts := sum(under_way):
-            seconds = [had + (moment - before) * own / parts for had, own in zip(seconds, under_way, strict=True)]
+    for moment, step, change in sorted(events):
+        if whole := sum(under_way):
+            seconds = [had + (moment - before) * own / whole for had, own in zip(seconds, under_way, strict=True)]
         under_way[step] += change
         before = moment
     return seconds
