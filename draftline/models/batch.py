@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -61,6 +62,8 @@ class Batch:
     def padded(self, size: int, spare: Span) -> "Batch":
         """With `size` tokens and `size` sequences: these, then copies of the one-token `spare`, then empty ones."""
         spares, empties = size - len(self.owners), len(self.owners) - len(self.spans)
+        if not (spares or empties):
+            return copy(self)
         return Batch([*self.spans, *[spare] * spares, *[spare._replace(tokens=[])] * empties], self.device)
 
     @cached_property

@@ -33,6 +33,10 @@ class Sampling(Strategy):
     def _ask(self, sequence: Sequence, end: int, drafts: list[int]) -> list[Query]:
         if end < len(sequence.tokens):
             return []
+        if sequence.picks and not drafts:
+            query = self._next_token_query(Kind.SAMPLE, sequence, drafts, sequence.matcher)
+            query.key = self._keys[sequence.index]
+            return [query]
         queries = []
         for index in [sequence.index] if sequence.picks else range(self.decoding.n):
             matcher = sequence.matcher and (sequence.matcher.copy() if drafts else sequence.matcher)
