@@ -1,227 +1,175 @@
-"""Check and time the native engine on a GPU beside transformers, with random weights and no network.
+"""Check and time the native engine on a GPU, with random weights and no network, and write one JSON report.
 
     python benchmarks/gpu.py                    Qwen3-8B's and Qwen3.5-0.8B's shapes, in bfloat16
     python benchmarks/gpu.py qwen3.5-0.8b       one of them
-    python benchmarks/gpu.py --tiny --device cpu
+    python benchmarks/gpu.py --tiny --device cpu --tests
 
-Parity: transformers in float32 scores the tokens that the engine generated. The engine's log-probabilities may be
-off by a small multiple of what transformers itself is off by in the same dtype. The exit status is 1 if they are
-off by more, or if the Triton kernels fail their start-up check.
+Each part runs in a process of its own, so one that fails, crashes or hangs does not stop the rest. The exit status
+is 1 if any part but a peer's timing failed or did not finish.
 """
 
 import argparse
-import gc
-import statistics
+import json
+import multiprocessing
+import platform
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from importlib import import_module
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, models
+from harness import gpu_parts
+from harness.gpu_parts import Record, Subject
+from harness.random_models import SHAPES, TINY_SHAPE
 
-from draftline import LLM
-from draftline.decoding.types import Candidate
+import draftline
 from draftline.models.kernels.cuda import KernelFallbackWarning
 
-SHAPES: dict[str, dict[str, Any]] = {
-    "qwen3-8b": {
-        "model_type": "qwen3",
-        "vocab_size": 151936,
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_hidden_layers": 36,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
-    },
-    "qwen3.5-0.8b": {
-        "model_type": "qwen3_5_text",
-        "vocab_size": 248320,
-        "hidden_size": 1024,
-        "intermediate_size": 3584,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 16,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "tie_word_embeddings": True,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-    },
+ROOT = Path(__file__).parent.parent
+TESTS = [str(ROOT / "tests/models" / name) for name in ("test_triton.py", "test_triton_engine.py")]
+PARTS = {
+    "weights": gpu_parts.write_weights,
+    "parity": gpu_parts.check_parity,
+    "eager": gpu_parts.check_engine,
+    "graphs": partial(gpu_parts.check_engine, cuda_graphs=True),
+    "graphs, not reproducible": partial(gpu_parts.check_engine, cuda_graphs=True, reproducible=False),
 }
-TINY_SHAPE = {
-    "vocab_size": 512,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 4,
-    "head_dim": 16,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "initializer_range": 0.1,
-}
-ERROR_MULTIPLE, ERROR_FLOOR = 2, 1e-3
+PEERS = {"transformers": gpu_parts.time_transformers, "vllm": gpu_parts.time_vllm}
+PART_SHARE = 0.4  # of the whole time, the most that one part may take
 
 
-@dataclass(frozen=True)
-class Workload:
-    rows: int
-    prompt_tokens: int
-    new_tokens: int
-
-    def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
-        """Different for each seed and workload, so that the prefix cache never helps."""
-        random = np.random.default_rng([seed, self.rows, self.prompt_tokens])
-        return random.integers(1, vocab_size, (self.rows, self.prompt_tokens)).tolist()
-
-
-WORKLOADS = {"one row": Workload(1, 128, 64), "batch": Workload(64, 128, 64), "long prompts": Workload(8, 2048, 16)}
-TINY_WORKLOADS = {"one row": Workload(1, 8, 4), "batch": Workload(4, 8, 4), "long prompts": Workload(2, 70, 2)}
-
-
-def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(SHAPES), metavar="MODEL", help=" or ".join(SHAPES))
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="bfloat16, or float32 on the CPU")
     parser.add_argument("--tiny", action="store_true", help="shrink the models and the workloads")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs, after one to warm up")
-    options = parser.parse_args(arguments)
+    parser.add_argument("--tests", nargs="*", default=TESTS, metavar="PATH", help="for pytest; give none to skip them")
+    parser.add_argument("--minutes", type=float, default=9.5, help="for everything")
+    parser.add_argument("--output", type=Path, default=Path("out/gpu-check.json"))
+    options = parser.parse_args()
     if unknown := set(options.models) - set(SHAPES):
         parser.error(f"unknown model {unknown.pop()}; choose from {', '.join(SHAPES)}")
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU; to try this command without one, add --tiny --device cpu")
     options.dtype = options.dtype or ("bfloat16" if options.device == "cuda" else "float32")
     return options
 
 
-def write_random_model(folder: str, shape: dict[str, Any], device: str, dtype: str) -> Any:
-    """Gives transformers' model. Its tokenizer is a list of numbers, in which 0 is EOS."""
-    config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=4096, eos_token_id=0, pad_token_id=0)
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-    model.save_pretrained(folder)
-    words = models.WordLevel({str(token): token for token in range(config.vocab_size)}, unk_token="0")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0").save_pretrained(folder)
-    return model.eval()
-
-
-def generate_with_engine(llm: LLM, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-    results = llm.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
-    return [candidate.token_ids for result in results for candidate in result.candidates]
-
-
-def generate_with_transformers(model: Any, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-    inputs = torch.tensor(prompts, device=model.device)
-    outputs = model.generate(
-        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=new_tokens, do_sample=False, eos_token_id=None
-    )
-    return outputs[:, inputs.shape[1] :].tolist()
-
-
-def median_seconds(
-    contenders: list[Callable[..., list[list[int]]]], workload: Workload, vocab_size: int, repeats: int
-) -> list[float]:
-    """They take turns. Each returns lists, so the device has finished when the clock is read."""
-    seconds: list[list[float]] = [[] for _ in contenders]
-    for run in range(1 + repeats):
-        prompts = workload.prompts(vocab_size, seed=run)
-        for generate, taken in zip(contenders, seconds, strict=True):
-            started = time.perf_counter()
-            outputs = generate(prompts, workload.new_tokens)
-            taken.append(time.perf_counter() - started)
-            if sum(map(len, outputs)) != workload.rows * workload.new_tokens:
-                sys.exit(f"a run of {workload} gave the wrong number of tokens, so its time means nothing")
-    return [statistics.median(taken[1:]) for taken in seconds]
-
-
-def generate_for_parity(llm: LLM, vocab_size: int) -> dict[str, list[Candidate]]:
-    """Ragged prompts through each way of using the cache."""
-    random = np.random.default_rng(0)
-    prompts = [random.integers(1, vocab_size, length).tolist() for length in (3, 32, 150)]
-    modes: dict[str, dict[str, Any]] = {
-        "samples": {"n": 2, "top_p": 0.9},
-        "beams": {"strategy": "beam", "num_beams": 3, "n": 2},
-        # Output made of two tokens repeats itself, so some drafts are accepted and some are not.
-        "drafts": {"prompt_lookup_num_tokens": 4, "logit_bias": {1: 50, 2: 50}, "temperature": 2},
+def describe_machine(device: str) -> Record:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("PyTorch sees no GPU; to try this command without one, add --tiny --device cpu")
+    gpu = torch.cuda.get_device_properties(0) if device == "cuda" else None
+    return {
+        "gpu": gpu and {"name": gpu.name, "capability": f"{gpu.major}.{gpu.minor}", "bytes": gpu.total_memory},
+        "copy_bytes_per_second": gpu_parts.memory_bandwidth(device),
+        "versions": {"draftline": draftline.__version__, "python": platform.python_version()}
+        | {name: import_module(name).__version__ for name in ("torch", "triton", "transformers") if find_spec(name)},
     }
-    candidates = {}
-    for mode, decoding in modes.items():
-        results = llm.generate(prompts, max_tokens=16, ignore_eos=True, **decoding)
-        if errors := [result.error for result in results if result.error]:
-            sys.exit(f"the engine failed on {mode}: {errors[0]}")
-        candidates[mode] = [candidate for result in results for candidate in result.candidates]
-    return candidates
 
 
-@torch.inference_mode()
-def score(model: Any, candidates: list[Candidate]) -> np.ndarray:
-    """transformers' log-probability of every generated token."""
-    logprobs = []
-    for candidate in candidates:
-        tokens = torch.tensor(candidate.prompt_token_ids + candidate.token_ids, device=model.device)
-        count = len(candidate.token_ids)
-        logits = model(tokens[None, :-1], use_cache=False).logits[0, -count:]
-        logprobs += logits.float().log_softmax(1).gather(1, tokens[-count:, None])[:, 0].tolist()
-    return np.array(logprobs)
+def run_tests(paths: list[str]) -> Record:
+    import pytest
+
+    passed, failures = set(), {}
+
+    class Collector:
+        def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+            if report.failed:
+                failures[report.nodeid] = report.longreprtext[-1000:]
+            elif report.passed and report.when == "call":
+                passed.add(report.nodeid)
+
+    warnings.resetwarnings()
+    status = pytest.main(["-q", "--tb=short", "-p", "no:cacheprovider", *paths], plugins=[Collector()])
+    return {"ok": status == 0, "passed": len(passed), "failures": failures}
 
 
-def report_parity(model: Any, generated: dict[str, list[Candidate]]) -> bool:
-    """Leaves `model` in float32."""
-    own_dtype = {mode: score(model, candidates) for mode, candidates in generated.items()}
-    model.float()
-    print(f"  {'RMS error of logprobs':<24}{'Draftline':>12}{'transformers':>14}")
-    verdicts = []
-    for mode, candidates in generated.items():
-        exact = score(model, candidates)
-        engine = np.concatenate([candidate.token_logprobs for candidate in candidates])
-        error, rounding = (np.sqrt(np.mean((logprobs - exact) ** 2)) for logprobs in (engine, own_dtype[mode]))
-        verdicts.append(error <= ERROR_MULTIPLE * rounding + ERROR_FLOOR)
-        print(f"  {mode:<24}{error:>12.1e}{rounding:>14.1e}  {'ok' if verdicts[-1] else 'FAILED'}")
-    return all(verdicts)
+def isolated(part: Callable[[], Record], seconds: float) -> Record:
+    """The part's record. It runs in a fork, which may use CUDA only because this process never does."""
+    if seconds <= 0:
+        return {"ok": False, "error": "no time was left; raise --minutes"}
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_report_back, args=(part, sender))
+    process.start()
+    sender.close()
+    try:
+        if receiver.poll(seconds):
+            return receiver.recv()
+        return {"ok": False, "error": f"it did not finish in {seconds:.0f} s; raise --minutes"}
+    except EOFError:
+        process.join()
+        return {"ok": False, "error": f"its process ended with status {process.exitcode}"}
+    finally:
+        process.kill()
+        process.join()
 
 
-def benchmark(name: str, options: argparse.Namespace) -> bool:
-    shape = SHAPES[name] | (TINY_SHAPE if options.tiny else {})
-    with tempfile.TemporaryDirectory() as folder:
-        model = write_random_model(folder, shape, options.device, options.dtype)
-        print(f"\n{name}{' (tiny)' if options.tiny else ''}: {model.num_parameters():,} parameters")
-        # The default cache would take the memory that transformers needs. Speculation is off because random
-        # weights repeat themselves, which would flatter it.
-        engine = {"backend": "native", "device": options.device, "kv_cache_gib": 0.1 if options.tiny else 4}
-        with LLM(folder, dtype=options.dtype, engine=engine, speculation={"method": "off"}) as llm:
-            generated = generate_for_parity(llm, shape["vocab_size"])
-            contenders = [partial(generate_with_engine, llm), partial(generate_with_transformers, model)]
-            print(f"  {'Output tokens a second':<24}{'Draftline':>12}{'transformers':>14}")
-            for label, workload in (TINY_WORKLOADS if options.tiny else WORKLOADS).items():
-                ours, theirs = median_seconds(contenders, workload, shape["vocab_size"], options.repeats)
-                tokens = workload.rows * workload.new_tokens
-                print(f"  {label:<24}{tokens / ours:>12.0f}{tokens / theirs:>14.0f}  {theirs / ours:.2f}x", flush=True)
-    gc.collect()  # the engine's memory must be free before the float32 copy is made
-    return report_parity(model, generated)
+def _report_back(part: Callable[[], Record], sender: Connection) -> None:
+    warnings.simplefilter("error", KernelFallbackWarning)
+    try:
+        record = {"ok": True} | part()
+    except Exception as error:
+        record = {"ok": False, "error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+    sys.stdout.flush()
+    sender.send(record)
 
 
-def main(arguments: list[str] | None = None) -> int:
-    options = parse_arguments(arguments)
+def main() -> int:
+    options = parse_arguments()
     transformers.logging.disable_progress_bar()
-    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    print(f"{hardware}, {options.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", KernelFallbackWarning)
-        verdicts = [benchmark(name, options) for name in options.models]
-    return 0 if all(verdicts) else 1
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    total = 60 * options.minutes
+    deadline, parts = time.monotonic() + total, {}
+
+    def note(name: str, record: Record) -> None:
+        """The report is rewritten each time, so an interrupted run leaves what it had."""
+        parts[name] = record
+        settings = {"device": options.device, "dtype": options.dtype, "tiny": options.tiny}
+        options.output.write_text(json.dumps({**settings, "parts": parts}, indent=2) + "\n")
+        shown = {key: value for key, value in record.items() if key not in ("ok", "traceback", "failures")}
+        rounded = json.loads(json.dumps(shown), parse_float=lambda text: float(f"{float(text):.4g}"))
+        print(f"{'ok' if record['ok'] else 'FAILED':<7}{name}: {json.dumps(rounded)}", flush=True)
+
+    def run(name: str, part: Callable[..., Record], argument: object) -> None:
+        started = time.monotonic()
+        record = isolated(partial(part, argument), min(deadline - started, PART_SHARE * total))
+        note(name, record | {"seconds": time.monotonic() - started})
+
+    run("machine", describe_machine, options.device)
+    if not parts["machine"]["ok"]:
+        return 1
+    with tempfile.TemporaryDirectory() as folder:
+        subjects = {}
+        for name in options.models:
+            shape = SHAPES[name] | (TINY_SHAPE if options.tiny else {})
+            subjects[name] = Subject(
+                f"{folder}/{name}", shape, options.device, options.dtype, options.tiny, options.repeats
+            )
+            for label, part in PARTS.items():
+                if options.device == "cuda" or "graphs" not in label:
+                    run(f"{name}: {label}", part, subjects[name])
+            eager, graphs = (parts.get(f"{name}: {label}", {}).get("digest") for label in ("eager", "graphs"))
+            if eager and graphs:
+                note(f"{name}: graphs give the eager rows", {"ok": eager == graphs})
+        for name, subject in subjects.items():
+            run(f"{name}: transformers", PEERS["transformers"], subject)
+        if options.tests:
+            run("tests", run_tests, options.tests)
+        for name, subject in subjects.items() if options.device == "cuda" and find_spec("vllm") else ():
+            run(f"{name}: vllm", PEERS["vllm"], subject)
+    print(f"The report is {options.output}")
+    return int(any(not record["ok"] for name, record in parts.items() if not name.endswith(tuple(PEERS))))
 
 
 if __name__ == "__main__":
