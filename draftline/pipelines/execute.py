@@ -23,6 +23,7 @@ from draftline.pipelines.part_writer import Outcome, PartWriter, Task
 # full even if only one row in so many is long.
 _ROWS_IN_REACH_PER_SEQUENCE = 32
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
+_BYTES_IN_REACH = 128 * 2**20  # each call has a thread, whose allocator keeps about what its largest part took
 # The driver spends time and memory on every block before any can start, so a large plan has several units in each.
 _ENOUGH_BLOCKS = 2000
 _BLOCKS_PER_CALL = 16  # with fewer, some actors would be left with whole blocks to do when the others are done
@@ -39,14 +40,17 @@ class _UnitByUnit:
             yield self._write(block.slice(position, 1))
 
 
-def _calls_per_actor(config: JobConfig, rows_per_call: int) -> int:
+def _calls_per_actor(config: JobConfig, rows_per_call: int, row_bytes: int) -> int:
     wanted = math.ceil(_ROWS_IN_REACH_PER_SEQUENCE * config.engine.max_sequences / rows_per_call)
+    wanted = min(wanted, _BYTES_IN_REACH // max(rows_per_call * row_bytes, 1))
     return min(max(wanted, _FEWEST_CALLS), _MOST_CALLS)
 
 
-def actor_pool(pool: Pool, config: JobConfig, rows_per_block: int, blocks: int | None = None) -> dict[str, Any]:
+def actor_pool(
+    pool: Pool, config: JobConfig, rows_per_block: int, blocks: int | None = None, row_bytes: int = 0
+) -> dict[str, Any]:
     """The `map_batches` keywords that keep each actor's engine full, and leave blocks for every actor."""
-    calls = _calls_per_actor(config, rows_per_block)
+    calls = _calls_per_actor(config, rows_per_block, row_bytes)
     if blocks is not None:
         calls = min(calls, math.ceil(blocks / pool.actors))
     compute = ray.data.ActorPoolStrategy(
@@ -71,7 +75,8 @@ def running(
 ) -> Iterator[Iterator[Outcome]]:
     """The units' outcomes as they finish. Leaving the block stops the actors."""
     rows_per_unit = math.ceil(sum(unit.rows for unit in units) / len(units))
-    calls = pool.actors * _calls_per_actor(config, rows_per_unit)
+    row_bytes = tasks[0].folder.manifest.plan.row_bytes
+    calls = pool.actors * _calls_per_actor(config, rows_per_unit, row_bytes)
     size = max(1, len(units) // max(_ENOUGH_BLOCKS, _BLOCKS_PER_CALL * calls))
     groups = [[unit._asdict() for unit in units[start : start + size]] for start in range(0, len(units), size)]
     with _silenced("ray.data"):
@@ -86,7 +91,7 @@ def running(
         dataset = dataset.map_batches(
             _UnitByUnit,
             fn_constructor_args=(config, tasks, retry, loader, ledger),
-            **actor_pool(pool, config, rows_per_unit, len(groups)),
+            **actor_pool(pool, config, rows_per_unit, len(groups), row_bytes),
         )
         with stoppable_blocks(dataset) as blocks:
             yield _outcomes(blocks)

@@ -63,7 +63,10 @@ class Survey:
             for file, scan in zip(self.files, self.scans, strict=True)
         ]
         schema = encode_schema(self.schema)
-        return Plan(rows_total=total, rows_per_part=rows, limit=self.limit, input_schema=schema, files=files)
+        size = int(sum(np.frombuffer(scan.sizes, np.float32).sum(dtype=np.float64) for scan in self.scans)) // total
+        return Plan(
+            rows_total=total, rows_per_part=rows, limit=self.limit, input_schema=schema, files=files, row_bytes=size
+        )
 
 
 def survey_input(

@@ -80,6 +80,8 @@ class Plan(_Stored):
     input_schema: str
     """An Arrow schema, serialised, in base64."""
     files: list[PlannedFile]
+    row_bytes: int = 0
+    """Of an input row, on average."""
 
     def units(self) -> Iterator[Unit]:
         number = 0
