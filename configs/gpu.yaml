@@ -17,7 +17,7 @@ decoding:
   max_tokens: 1024
 
 engine:
-  backend: auto # vLLM if it is installed, and otherwise native. On a GPU, a row can change with its batch
+  backend: auto # vLLM if it is installed, and otherwise native. On vLLM, a row can change with its batch
 
 cluster:
   gpus_per_actor: 1

@@ -56,7 +56,7 @@ class Batch:
         self.positions = np.arange(len(self.owners), dtype=np.int32) + shifts[self.owners]
         self.slots, self.drafts = np.array(slots, np.int32), np.array(drafts, np.int32)
         filled = np.arange(widths.max()) < widths[:, None]
-        self.block_tables = np.zeros(filled.shape, np.int32)
+        self.block_tables: NDArray[np.int32] = np.zeros(filled.shape, np.int32)
         self.block_tables[filled] = np.frombuffer(b"".join(tables), np.int32)
 
     def padded(self, size: int, spare: Span) -> "Batch":

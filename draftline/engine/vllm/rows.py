@@ -93,7 +93,8 @@ class ScoredTrack(Track):
 class SampledTrack(Track):
     def __init__(self, request: Request, index: int, stops: Stops, max_tokens: int, guide: Guide | None) -> None:
         super().__init__(request, index, stops)
-        self._matcher, constraint = (guide.matcher, guide.constraint) if guide else (None, None)
+        self._matcher: Matcher | None = guide.matcher if guide else None
+        constraint = guide.constraint if guide else None
         self.submission = to_sample(
             request, index, max_tokens=max_tokens, eos_token_ids=stops.eos, constraint=constraint
         )

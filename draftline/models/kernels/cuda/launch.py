@@ -9,7 +9,7 @@ SMALLEST_DOT = 16  # tl.dot takes no shorter side
 _TILE_CELLS = 2048
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **constants: Any) -> None:
     with torch.cuda.device_of(first):  # Triton launches on the thread's current GPU, wherever the tensors are
         # Left to itself, the compiler may round a * b + c once in one kernel and twice in another.
         kernel[grid](first, *arguments, enable_fp_fusion=False, **constants)

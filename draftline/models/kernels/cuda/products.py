@@ -62,8 +62,10 @@ def multiply_grouped(
     count, (experts, outputs, inputs) = out.shape[0], weights.shape
     tile = _choose(choices, count // experts, outputs)
     grid = count // tile.rows + min(experts, count), tiles(outputs, tile.columns)
-    operands = x, weights, out, offsets, sources, *(scales or (None, None)), outputs, inputs
-    launch(multiply_group_tile, grid, *operands, EXPERTS=experts, PADDED=padded(experts), **_constants(tile, weights))
+    operands = weights, out, offsets, sources, *(scales or (None, None)), outputs, inputs
+    launch(
+        multiply_group_tile, grid, x, *operands, EXPERTS=experts, PADDED=padded(experts), **_constants(tile, weights)
+    )
 
 
 def _choose(choices: list[Tile], count: int, outputs: int) -> Tile:
