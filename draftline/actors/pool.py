@@ -45,10 +45,10 @@ class Pool:
         environment = {"OMP_NUM_THREADS": str(self.threads)}
         return {"num_cpus": self.cpus, "num_gpus": self.gpus, "runtime_env": {"env_vars": environment}}
 
-    def describe(self) -> list[str]:
+    def describe(self) -> str:
         device = f"{self.gpus:g} GPU(s)" if self.gpus else f"{self.threads} CPU thread(s)"
         later = f"; {self.room} fit now, and the rest join as the cluster grows" if self.room < self.actors else ""
-        return [f"Workers  {self.actors}, each with {device}{later}", *(f"warning: {text}" for text in self.warnings)]
+        return f"Workers  {self.actors}, each with {device}{later}"
 
 
 def plan_pool(config: JobConfig, actors: int | None = None) -> Pool:

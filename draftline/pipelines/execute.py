@@ -29,17 +29,6 @@ _ENOUGH_BLOCKS = 2000
 _BLOCKS_PER_CALL = 16  # with fewer, some actors would be left with whole blocks to do when the others are done
 
 
-class _UnitByUnit:
-    """The actor. It reports on each unit of a block as soon as that is done."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self._write = PartWriter(*arguments)
-
-    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        for position in range(len(block)):
-            yield self._write(block.slice(position, 1))
-
-
 def _calls_per_actor(config: JobConfig, rows_per_call: int, row_bytes: int) -> int:
     wanted = math.ceil(_ROWS_IN_REACH_PER_SEQUENCE * config.engine.max_sequences / rows_per_call)
     wanted = min(wanted, _BYTES_IN_REACH // max(rows_per_call * row_bytes, 1))
@@ -49,7 +38,10 @@ def _calls_per_actor(config: JobConfig, rows_per_call: int, row_bytes: int) -> i
 def actor_pool(
     pool: Pool, config: JobConfig, rows_per_block: int, blocks: int | None = None, row_bytes: int = 0
 ) -> dict[str, Any]:
-    """The `map_batches` keywords that keep each actor's engine full, and leave blocks for every actor."""
+    """The `map_batches` keywords that keep each actor's engine full, and leave blocks for every actor.
+
+    The caller adds `batch_size`, without which Ray refuses actors that have GPUs.
+    """
     calls = _calls_per_actor(config, rows_per_block, row_bytes)
     if blocks is not None:
         calls = min(calls, math.ceil(blocks / pool.actors))
@@ -59,7 +51,7 @@ def actor_pool(
         max_tasks_in_flight_per_actor=calls,
         enable_true_multi_threading=True,
     )
-    return {"compute": compute, "batch_size": None, "batch_format": "pyarrow", **pool.actor_options()}
+    return {"compute": compute, "batch_format": "pyarrow", **pool.actor_options()}
 
 
 @contextlib.contextmanager
@@ -89,7 +81,8 @@ def running(
         context.target_max_block_size = 1  # bytes, so that no outcome is held back to fill a block
         context.issue_detectors_config.detectors = []
         dataset = dataset.map_batches(
-            _UnitByUnit,
+            PartWriter,
+            batch_size=1,  # one unit, so that each is reported as soon as it is done
             fn_constructor_args=(config, tasks, retry, loader, ledger),
             **actor_pool(pool, config, rows_per_unit, len(groups), row_bytes),
         )

@@ -97,6 +97,7 @@ class _Job:
         self._steps, self._location, self._limit, self._loader = split_steps(config), location, limit, loader
         self._resources = resources
         self._is_new = False
+        self._warned: set[str] = set()
 
     @property
     def _first(self) -> JobConfig:
@@ -267,7 +268,7 @@ class _Job:
             f"Model    {config.model.name} ({config.model.dtype})",
             f"Backend  {config.engine.backend}: {manifest.backend_reason}",
             *([] if manifest.path else describe_plan(config, manifest.plan)),
-            *pool.describe(),
+            pool.describe(),
             *([] if self._is_new else [f"Resuming with {parts:,} part(s) to run"]),
         )
 
@@ -304,7 +305,11 @@ class _Job:
     def _pool(self, step: Step) -> Pool:
         self._connect()
         with step.named():
-            return await_pool(step.config)
+            pool = await_pool(step.config)
+        for warning in set(pool.warnings) - self._warned:  # now, since a pinned device no longer shows the cause
+            say(f"warning: {warning}")
+        self._warned.update(pool.warnings)
+        return pool
 
     def _connect(self) -> None:
         self._resources.enter_context(ray_session(self._first.cluster.address))

@@ -64,7 +64,7 @@ def generate(dataset: "ray.data.Dataset", config: JobConfig, *, _loader: Loader 
     if pool.room >= pool.actors and ray.cluster_resources().get("CPU", 0) - pool.actors * pool.cpus < 1:
         pool = replace(pool, cpus=0)  # the pipeline's other stages would wait for ever for a CPU
     choice = choose(config, [], pool.hardware)
-    say(f"Backend  {choice.backend}: {choice.reason}", *pool.describe())
+    say(f"Backend  {choice.backend}: {choice.reason}", pool.describe(), *(f"warning: {text}" for text in pool.warnings))
 
     rows_per_block = config.output.rows_per_part or _ROWS_PER_BLOCK
     results = dataset.repartition(target_num_rows_per_block=rows_per_block)
@@ -75,6 +75,7 @@ def generate(dataset: "ray.data.Dataset", config: JobConfig, *, _loader: Loader 
     return results.map_batches(
         Generate,
         fn_constructor_args=(pin(config, checkpoint, choice), loader, start_ledger(pool.actors)),
+        batch_size=rows_per_block,
         **actor_pool(pool, config, rows_per_block),
     )
 

@@ -45,7 +45,7 @@ def _running(units, config, tasks, pool, *, retry, loader, ledger):
 
 
 def run_inline(monkeypatch):
-    pool = SimpleNamespace(actors=1, gpus=0, hardware=Hardware(gpu=False), describe=list)
+    pool = SimpleNamespace(actors=1, gpus=0, hardware=Hardware(gpu=False), describe=str, warnings=())
     monkeypatch.setattr(part_writer, "Worker", InlineWorker)
     for name, stand_in in {
         "running": _running,

@@ -36,6 +36,7 @@ def test_a_job_runs_on_the_actors_that_fit_and_passes_on_their_warnings_once(ben
     assert "2 fit now, and the rest join as the cluster grows" in printed
     assert printed.count("warning: the Triton kernels cannot be used\n") == 1
     assert printed.count("\nanother dtype is faster here\n") == 1
+    assert printed.count("warning: no node that is up has a GPU") == 1
     assert "some library's plans" not in printed
 
 
