@@ -39,9 +39,9 @@ _CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S":
 class _News:
     """What the replicas have to tell the user. Ray Serve passes on a failed start only as a traceback's text."""
 
-    def __init__(self, *, advise: bool) -> None:
+    def __init__(self) -> None:
         self.queue = Queue(actor_options=beside_driver())
-        self._advise, self._repeats = advise, Repeats()
+        self._repeats = Repeats()
 
     def say_notices(self) -> DraftlineError | None:
         """Returns why a replica did not start, if one has said so since the last call."""
@@ -49,7 +49,7 @@ class _News:
         for item in self.queue.get_nowait_batch(self.queue.size()):
             if isinstance(item, DraftlineError):
                 failure = item
-            elif (self._advise or not item.is_advice) and self._repeats.is_new(item):
+            elif not item.is_advice and self._repeats.is_new(item):
                 say(str(item))
         return failure
 
@@ -62,7 +62,7 @@ def run_server(config: JobConfig, *, host: str = "127.0.0.1", port: int = 8000) 
     with _signals_interrupt():
         Checkpoint.open(config.model)
         with ray_session(config.cluster.address):
-            pool, news = await_pool(config, most_replicas(config)), _News(advise=config.model.dtype == "auto")
+            pool, news = await_pool(config, most_replicas(config)), _News()
             application, plan = plan_app(config, pool=pool, news=news.queue, start_attempts=1)
             say(f"Loading {config.model.name} on the {plan.backend} backend ({plan.reason}), in {plan.dtype}")
             with _serve_instance(address, port):
