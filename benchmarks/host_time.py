@@ -51,8 +51,8 @@ def capture_nothing(buckets):
 def sampler_without_arithmetic():
     """It launches the Triton sampler where there is one, but the answers are made up."""
     real = SimpleNamespace(sample=nothing, log_normaliser=nothing)
-    if find_spec("draftline.decoding.picking.triton_sampler"):
-        from draftline.decoding.picking import triton_sampler as real
+    if find_spec("draftline.engine.native.picking.triton_sampler"):
+        from draftline.engine.native.picking import triton_sampler as real
 
     def sample(scores, draws):
         real.sample(scores, draws)
@@ -75,8 +75,8 @@ def without_device_work() -> ExitStack:
     replacements = {
         "draftline.engine.native.loading.select_kernels": lambda device, *_: TritonKernels(device, torch.float32),
         "draftline.models.decoder.Decoder.logits": lambda _, hidden: logits[: len(hidden)],
-        "draftline.decoding.picking.picker.sampler_for": lambda _: sampler,
-        "draftline.decoding.picking.picker._MIN_CHUNK_ROWS": ROWS,
+        "draftline.engine.native.picking.picker.sampler_for": lambda _: sampler,
+        "draftline.engine.native.picking.picker._MIN_CHUNK_ROWS": ROWS,
     } | ({"draftline.models.buckets.Buckets.capture": capture_nothing} if HAS_GRAPHS else {})
     stack = ExitStack()
     for name, replacement in replacements.items():

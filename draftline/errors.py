@@ -50,3 +50,7 @@ class RowError(DraftlineError):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+
+def invalid_row(message: str, field: str | None = None) -> RowError:
+    return RowError("invalid_row", message, field)

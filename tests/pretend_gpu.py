@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from draftline import LLM
-from draftline.decoding.picking import sampler
+from draftline.decoding import sampler
 from draftline.models.kernels import Kernels
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -110,7 +110,7 @@ def pretend_gpu(memory=64 << 20):
 def without_triton():
     with (
         mock.patch("draftline.engine.native.loading.select_kernels", portable_kernels),
-        mock.patch("draftline.decoding.picking.picker._gpu_sampler", lambda device: sampler),
+        mock.patch("draftline.engine.native.picking.picker._gpu_sampler", lambda device: sampler),
     ):
         yield
 

@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from draftline.actors import ray_internals
 from draftline.configs import ModelConfig
 from draftline.console import first_line
-from draftline.errors import RefusedError
+from draftline.errors import DraftlineError, RefusedError
 
 _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds Ray to loopback on Linux too
@@ -52,8 +52,7 @@ def ray_session(address: str | None = None, **private_options: Any) -> Iterator[
             lean = {name: value for name, value in _LEAN_ENVIRONMENT.items() if name not in os.environ}
             stack.enter_context(environment(lean | _PRIVATE_ENVIRONMENT))
             stack.enter_context(ray_internals.on_loopback())
-            with ray_internals.without_api_server():
-                _init("local", include_dashboard=False, **private_options)
+            _start_private(private_options)
         else:
             _connect(str(address))
         yield
@@ -96,6 +95,15 @@ def _init(address: str, **options: Any) -> None:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     if on_sigterm is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has replaced it
+
+
+def _start_private(options: dict[str, Any]) -> None:
+    try:
+        with ray_internals.without_api_server():
+            _init("local", include_dashboard=False, **options)
+    except Exception as error:  # Ray raises a bare Exception when its processes are slow to start
+        remedy = "on a busy machine, run the same command again"
+        raise DraftlineError(f"Ray did not start ({first_line(error)}); {remedy}") from error
 
 
 def _connect(address: str) -> None:

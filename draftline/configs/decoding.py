@@ -10,11 +10,11 @@ from draftline.configs.limits import MAX_DRAFT_TOKENS, MAX_TOP_LOGPROBS, check_l
 from draftline.configs.section import Section
 from draftline.errors import RefusedError, shortened
 
-_CONSTRAINTS = ("json_schema", "regex", "choices")
+CONSTRAINTS = ("json_schema", "regex", "choices")
 _NOT_FOR_STRATEGY = {
     "sample": ("num_beams", "early_stopping"),
     "beam": ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty"),
-    "score": ("n", "num_beams", "early_stopping", *_CONSTRAINTS),
+    "score": ("n", "num_beams", "early_stopping", *CONSTRAINTS),
 }
 
 
@@ -79,7 +79,7 @@ class DecodingConfig(Section):
         """The setting or request field that constrains the output, if any."""
         if self._tool_grammar is not None:
             return "tool_choice"
-        return next((key for key in _CONSTRAINTS if getattr(self, key) is not None), None)
+        return next((key for key in CONSTRAINTS if getattr(self, key) is not None), None)
 
     @property
     def tool_grammar(self) -> str | None:
@@ -89,7 +89,7 @@ class DecodingConfig(Section):
         """These settings, constrained by a grammar in llguidance's Lark syntax in place of any other constraint."""
         if self.ignore_eos or self.strategy == "score":
             raise RefusedError("tool_choice cannot force a call with ignore_eos or strategy: score", "tool_choice")
-        decoding = self.model_copy(update=dict.fromkeys(_CONSTRAINTS))
+        decoding = self.model_copy(update=dict.fromkeys(CONSTRAINTS))
         decoding._tool_grammar = lark
         return decoding
 
@@ -99,8 +99,8 @@ class DecodingConfig(Section):
         inherited = {**self.model_dump(exclude_defaults=True), "strategy": self.strategy}
         strategy = own.get("strategy", self.strategy)
         dropped = list(_NOT_FOR_STRATEGY.get(strategy, ())) if isinstance(strategy, str) else []
-        if any(key in own for key in _CONSTRAINTS):
-            dropped += _CONSTRAINTS
+        if any(key in own for key in CONSTRAINTS):
+            dropped += CONSTRAINTS
         if "num_beams" in own and "strategy" not in own and self.strategy != "beam":
             dropped.append("strategy")
         return self.parse({key: value for key, value in inherited.items() if key not in dropped} | own)
@@ -149,7 +149,7 @@ class DecodingConfig(Section):
         if self.min_tokens > self.max_tokens:
             message = f"min_tokens ({self.min_tokens}) cannot exceed max_tokens ({self.max_tokens})"
             raise RefusedError(shortened(message), "min_tokens")
-        constraints = [key for key in _CONSTRAINTS if getattr(self, key) is not None]
+        constraints = [key for key in CONSTRAINTS if getattr(self, key) is not None]
         if len(constraints) > 1:
             raise RefusedError("give only one of json_schema, regex and choices", constraints[0])
         if constraints and self.ignore_eos:

@@ -41,10 +41,6 @@ class StepRules(Section):
     keep: str | None = None
     until: UntilConfig | None = None
 
-    @property
-    def reads_input(self) -> bool:
-        return self.parent == INPUT
-
     @field_validator("name")
     @classmethod
     def _plain_name(cls, name: str) -> str:

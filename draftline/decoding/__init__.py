@@ -1,1 +1,1 @@
-"""Turning logits into tokens: strategies, logit processors, stops and drafters."""
+"""Turning logits into tokens: strategies, logit processors, the sampler, grammars and stops. It needs no model."""

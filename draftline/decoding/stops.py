@@ -2,11 +2,14 @@
 
 import codecs
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 from draftline.decoding.spelling import Spelling
 from draftline.decoding.types import FinishReason, Request
 from draftline.errors import RowError
-from draftline.models.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from draftline.models.checkpoint import Checkpoint
 
 # No decoded text holds a surrogate, so one can stand for a special token while stop strings are looked for.
 _MARKS = range(0xD800, 0xE000)
@@ -19,7 +22,7 @@ class Stops:
     The special tokens in `keep` stay in the text, whatever `skip_special_tokens` says.
     """
 
-    def __init__(self, request: Request, checkpoint: Checkpoint, keep: Collection[int] = ()) -> None:
+    def __init__(self, request: Request, checkpoint: "Checkpoint", keep: Collection[int] = ()) -> None:
         self._request = request
         self._decoding = decoding = request.decoding
         self._spelling = spelling = Spelling.of(checkpoint.tokenizer)

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 
-class _FromJson(dict[str, Any]):
+class FromJson(dict[str, Any]):
     """An object that was stored as JSON text, so its nulls are its own."""
 
 
@@ -37,7 +37,7 @@ def _parsed(value: Any, kind: pa.DataType) -> Any:
     """Hugging Face's `datasets` stores objects of mixed shapes in Arrow's JSON type, at any depth."""
     if isinstance(value, str) and isinstance(kind, pa.JsonType):
         try:
-            return json.loads(value, object_hook=_FromJson)
+            return json.loads(value, object_hook=FromJson)
         except (ValueError, RecursionError):
             return value
     if isinstance(value, dict) and pa.types.is_struct(kind):

@@ -148,7 +148,7 @@ def _choose_for_auto(settings: EngineSettings, decodings: list[DecodingConfig], 
 def _require_native(settings: EngineSettings) -> None:
     from draftline.engine.native.checks import check_native
 
-    check_native(settings, [])
+    check_native(settings)
 
 
 def _refuse_gaps(gaps: list[str]) -> None:

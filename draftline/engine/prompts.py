@@ -12,11 +12,11 @@ from draftline.decoding.types import Conversation, Request
 from draftline.engine.chat.forced_calls import forcing_call
 from draftline.engine.chat.formats import ReplyFormat
 from draftline.engine.chat.messages import Message, clean_messages, plain
-from draftline.engine.chat.options import NO_OPTIONS, ChatOptions, invalid, within_limit
+from draftline.engine.chat.options import NO_OPTIONS, ChatOptions, within_limit
 from draftline.engine.chat.template import UNUSED_TOOLS_NOTE, ChatTemplate, Rendered
 from draftline.engine.chat.truncation import truncated
 from draftline.engine.tokenizing import Encode, encode_continuation, encode_text, encode_within, enough_of_end
-from draftline.errors import RefusedError, RowError
+from draftline.errors import RefusedError, RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 
 SCORING_IN_REASONING_NOTE = (
@@ -96,7 +96,7 @@ class PromptEncoder:
         continuations = self._encode_continuations(continuation) if scoring and continuation is not None else None
         tokens, conversation, notes = self._encode(prompt, options, self._room(decoding, continuations))
         if scoring and not continuations and len(tokens) < 2:
-            raise invalid("scoring a prompt by itself needs at least two tokens", "prompt")
+            raise invalid_row("scoring a prompt by itself needs at least two tokens", "prompt")
         if continuations and self._markers and self._markers.left_open(tokens):
             notes += (SCORING_IN_REASONING_NOTE,)
         if conversation and conversation.tool_choice == "forced":
@@ -124,7 +124,7 @@ class PromptEncoder:
     def _encode(self, prompt: Any, options: ChatOptions, room: _Room) -> _Prompt:
         prompt = plain(prompt)
         if prompt is None or (isinstance(prompt, str | list) and not prompt):
-            raise invalid("the prompt is null" if prompt is None else "the prompt is empty", "prompt")
+            raise invalid_row("the prompt is null" if prompt is None else "the prompt is empty", "prompt")
         if isinstance(prompt, str) and self._chat:
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list) and isinstance(prompt[0], Mapping):
@@ -134,7 +134,7 @@ class PromptEncoder:
         elif is_token_list(prompt):
             tokens = [int(token) for token in prompt]
         else:
-            raise invalid("the prompt must be text, a list of chat messages or a list of token ids", "prompt")
+            raise invalid_row("the prompt must be text, a list of chat messages or a list of token ids", "prompt")
         unused = {UNUSED_TOOLS_NOTE: options.tools, UNUSED_KWARGS_NOTE: options.chat_template_kwargs}
         return _Prompt(self._fit(self._checked(tokens, "prompt"), room), notes=tuple(filter(unused.get, unused)))
 
@@ -146,7 +146,7 @@ class PromptEncoder:
     def _encode_messages(self, given: list[Any], options: ChatOptions, room: _Room) -> _Prompt:
         if (template := self._template) is None:
             name = self.checkpoint.model.name
-            raise invalid(f"the prompt is a list of messages, but {name} has no chat template", "messages")
+            raise invalid_row(f"the prompt is a list of messages, but {name} has no chat template", "messages")
         messages = clean_messages(given, system=self._system, final_assistant=options.final_assistant)
         rendered = template.render(messages, options)
         encode = partial(template.encode, quotes_tokens=rendered.quotes_tokens)
@@ -196,7 +196,7 @@ class PromptEncoder:
             elif is_token_list(continuation):
                 tokens = [int(token) for token in continuation]
             else:
-                raise invalid("a continuation must be text or a list of token ids", "continuation")
+                raise invalid_row("a continuation must be text or a list of token ids", "continuation")
             if tokens is None:
                 message = f"a continuation has more tokens than fit a context of {self.max_length}"
                 raise RowError("prompt_too_long", message, "continuation")
@@ -205,9 +205,9 @@ class PromptEncoder:
 
     def _checked(self, tokens: list[int], field: str) -> list[int]:
         if not tokens:
-            raise invalid(f"the {field} is empty", field)
+            raise invalid_row(f"the {field} is empty", field)
         if min(tokens) < 0 or max(tokens) >= self.checkpoint.vocab_size:
-            raise invalid(f"the {field} holds a token id outside 0 to {self.checkpoint.vocab_size - 1}", field)
+            raise invalid_row(f"the {field} holds a token id outside 0 to {self.checkpoint.vocab_size - 1}", field)
         return tokens
 
     def _fit(self, tokens: list[int], room: _Room) -> list[int]:

@@ -21,7 +21,7 @@ from draftline.engine.columns import (
     id_text,
     missing_column,
 )
-from draftline.errors import RefusedError, RowError
+from draftline.errors import RefusedError, RowError, invalid_row
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _LONGEST_CACHED_OVERRIDE = 2**16
@@ -72,17 +72,17 @@ class RecordRules:
     def _override(self, text: str) -> DecodingConfig:
         overrides = _parse_json(text, "decoding")
         if not isinstance(overrides, dict):
-            raise _invalid('the decoding column must hold an object such as {"max_tokens": 64}', "decoding")
+            raise invalid_row('the decoding column must hold an object such as {"max_tokens": 64}', "decoding")
         if isinstance(bias := overrides.get("logit_bias"), dict):  # JSON made from Parquet keeps the padding
             overrides["logit_bias"] = without_padding(bias)
         try:
             return self._decoding.override(overrides)
         except RefusedError as error:
-            raise _invalid(f"decoding: {error}", error.field) from None
+            raise invalid_row(f"decoding: {error}", error.field) from None
 
     def _prompt(self, value: Callable[[str], Any], column: str | None) -> Any:
         if column is None:
-            raise _invalid("the file has no prompt column", "prompt")
+            raise invalid_row("the file has no prompt column", "prompt")
         prompt = as_prompt(value(column), column)
         if fold(column) == "conversations" and isinstance(prompt, list) and _is_text(system := value("system")):
             has_own = any(isinstance(turn, Mapping) and turn.get("role") == "system" for turn in prompt)
@@ -90,7 +90,7 @@ class RecordRules:
         for name in context_candidates(self._config, column):
             context = value(name)
             if isinstance(context, list | dict | bytes) and context:
-                raise _invalid(
+                raise invalid_row(
                     f"the {name} column is not text; use input.template, or input.context_column: null", name
                 )
             if _is_text(prompt) and context not in (None, [], {}) and str(context).strip():
@@ -134,7 +134,7 @@ def read_table(table: Any, decoding: DecodingConfig) -> list[Fields] | None:
         fields = rules.fields(record, prompt_column, from_arrow=True)
         fields.id = id_text(cell(record, id_column))
         if id_column and fields.id is None:
-            fields.error = _invalid(f"its {id_column} is empty, or is neither text nor a number", "id")
+            fields.error = invalid_row(f"its {id_column} is empty, or is neither text nor a number", "id")
         rows.append(fields)
     return rows
 
@@ -189,8 +189,4 @@ def _parse_json(text: str, column: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise _invalid(f"the {column} column is not valid JSON: {error}", column) from None
-
-
-def _invalid(message: str, field: str | None) -> RowError:
-    return RowError("invalid_row", message, field)
+        raise invalid_row(f"the {column} column is not valid JSON: {error}", column) from None

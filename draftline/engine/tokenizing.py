@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from draftline.decoding.spelling import Spelling
-from draftline.errors import RowError
+from draftline.errors import invalid_row
 
 Encode = Callable[[str], list[int]]
 
@@ -23,7 +23,7 @@ def valid_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise RowError("invalid_row", "the text holds a lone surrogate, which is not valid Unicode") from None
+        raise invalid_row("the text holds a lone surrogate, which is not valid Unicode") from None
     return text
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from draftline.decoding.types import Candidate, Delta, Request, Result, length_normalised
-from draftline.engine.chat.replies import Parts, ReplyParser, ReplyStream
+from draftline.engine.chat.replies import ReplyParser, ReplyParts, ReplyStream
 from draftline.openai_format.logprobs import (
     Position,
     TextCursor,
@@ -113,7 +113,7 @@ class _Message:
         self._key = f"{reply_id} {index}"
         self.calls = 0
 
-    def whole(self, parts: Parts) -> dict[str, Any]:
+    def whole(self, parts: ReplyParts) -> dict[str, Any]:
         message = {"role": "assistant", "content": parts.content, "refusal": None}
         if not self._parsed:
             return message
@@ -125,7 +125,7 @@ class _Message:
             | ({"tool_calls": calls} if calls else {})
         )
 
-    def delta(self, parts: Parts) -> dict[str, Any]:
+    def delta(self, parts: ReplyParts) -> dict[str, Any]:
         if not self._parsed:
             return {"content": parts.content}
         sent = self.calls
@@ -133,7 +133,7 @@ class _Message:
         delta = {"reasoning": parts.reasoning, "content": parts.content, "tool_calls": calls}
         return {name: value for name, value in delta.items() if value}
 
-    def _calls(self, parts: Parts) -> list[dict[str, Any]]:
+    def _calls(self, parts: ReplyParts) -> list[dict[str, Any]]:
         calls = []
         for function in parts.tool_calls:
             if self.calls != self._most_calls:
@@ -170,7 +170,7 @@ class _Choice:
 
     def whole(self, result: Result, candidate: Candidate, key: str) -> dict[str, Any]:
         if self._call.scores_prompt:
-            parts, generated, prompt_logprobs = Parts(), [], candidate.token_logprobs
+            parts, generated, prompt_logprobs = ReplyParts(), [], candidate.token_logprobs
             prompt_top = (candidate.top_token_ids, candidate.top_logprobs)
         else:
             parts, generated, prompt_logprobs = (
@@ -194,7 +194,7 @@ class _Choice:
         if self._stream:
             parts = self._stream.push([position.token for position in generated], reason)
         else:
-            parts = Parts(content="".join(delta.text for delta in deltas))
+            parts = ReplyParts(content="".join(delta.text for delta in deltas))
         choice = self._piece("delta", parts, [], generated)
         self._token_logprobs += [logprob for delta in deltas for logprob in delta.token_logprobs]
         if reason is None:
@@ -202,10 +202,10 @@ class _Choice:
         logprob, length = sum(self._token_logprobs), len(self._token_logprobs)
         return choice | self._ending(reason, length_normalised(logprob, length, self._call.decoding.length_penalty))
 
-    def _parts(self, candidate: Candidate) -> Parts:
+    def _parts(self, candidate: Candidate) -> ReplyParts:
         if not self._call.parsed:
-            return Parts(content=candidate.text)
-        return Parts(candidate.reasoning or "", candidate.content or "", candidate.tool_calls or [])
+            return ReplyParts(content=candidate.text)
+        return ReplyParts(candidate.reasoning or "", candidate.content or "", candidate.tool_calls or [])
 
     def _ending(self, reason: str, score: float) -> dict[str, Any]:
         stopped = "tool_calls" if self._message.calls else "stop"
@@ -215,7 +215,7 @@ class _Choice:
         count = self._call.logprobs or 0
         return positions(part.token_ids, part.token_logprobs, part.top_token_ids, part.top_logprobs, count)
 
-    def _piece(self, key: str, parts: Parts, echoed: list[Position], generated: list[Position]) -> dict[str, Any]:
+    def _piece(self, key: str, parts: ReplyParts, echoed: list[Position], generated: list[Position]) -> dict[str, Any]:
         first, self._started = not self._started, True
         tokens = [position.token for position in generated]
         choice: dict[str, Any] = {"index": self._index, "logprobs": None, "finish_reason": None, "token_ids": tokens}

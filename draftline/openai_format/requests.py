@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
 from draftline.configs import DecodingConfig
+from draftline.configs.decoding import CONSTRAINTS
 from draftline.configs.limits import MAX_TOP_LOGPROBS, check_limits
 from draftline.engine.chat.options import NO_OPTIONS, ChatOptions
 from draftline.engine.prompts import is_token_list
@@ -46,7 +47,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "web_search_options": (),
 }
-_CONSTRAINTS = {"json_schema", "regex", "choices"}
 _SETTINGS = {*DecodingConfig.model_fields, *DecodingConfig.aliases}
 # The other body fields that a setting or an input may have come from.
 _SOURCES = {
@@ -174,7 +174,7 @@ def parse_body(url: str, body: Any, base: DecodingConfig, *, parse_replies: bool
         raise ApiError(f"continuation is for scoring, not for strategy: {decoding.strategy}", "continuation")
 
     options = parsed.options() if isinstance(parsed, _ChatBody) else NO_OPTIONS
-    if options.choice == "forced" and (given.keys() & _CONSTRAINTS or parsed.wants_json):
+    if options.choice == "forced" and (given.keys() & CONSTRAINTS or parsed.wants_json):
         message = "tool_choice forces a call, so leave out response_format, json_schema, regex and choices"
         raise ApiError(message, "tool_choice")
     in_parts = isinstance(parsed, _ChatBody) and (parse_replies or parsed.asks_for_parts)
@@ -242,7 +242,7 @@ def _translate(body: _Body, settings: dict[str, Any], base: DecodingConfig) -> d
     if settings.get("top_p") == 0 and settings.get("strategy", base.strategy) != "beam":
         settings |= {"top_p": 1.0, "temperature": 0.0}  # the smallest nucleus is the likeliest token alone
     if body.response_format and body.wants_json:
-        if settings.keys() & _CONSTRAINTS:
+        if settings.keys() & CONSTRAINTS:
             raise ApiError("give only one of response_format, json_schema, regex and choices", "response_format")
         settings["json_schema"] = _schema(body.response_format)
     return settings

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import uuid
-from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -22,9 +21,11 @@ from draftline.console import say, show
 from draftline.decoding.noise import SAMPLER_VERSION
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.error_watch import ErrorWatch, all_failed, check_any_succeeded
 from draftline.pipelines.execute import running
 from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.scan import FileScan, ScanTask, scan_file, scan_here
+from draftline.pipelines.input.ray_scan import scan_on_ray
+from draftline.pipelines.input.scan import FileScan, ScanTask, scan_here
 from draftline.pipelines.input.staging import chunk_name, chunk_numbers
 from draftline.pipelines.output.folder import Inventory, OutputFolder, discard_staging, refuse_occupied, staging_of
 from draftline.pipelines.output.job_output import JobOutput
@@ -36,18 +37,16 @@ from draftline.pipelines.output.manifest import (
     library_versions,
     storable_settings,
 )
-from draftline.pipelines.output.parts import Totals
 from draftline.pipelines.output.report import JobReport
 from draftline.pipelines.part_writer import Task
 from draftline.pipelines.plan import Survey, choose, describe_plan, pin, refuse_on_any_hardware, survey_input
 from draftline.pipelines.progress import JobProgress
 from draftline.pipelines.recipe.plan import check_before_input, input_schemas, widest
-from draftline.pipelines.resume import as_begun, find_input, keep_resolved, refuse_changed_steps, refuse_other_sampler
+from draftline.pipelines.resume import as_begun, find_input, keep_resolved, refuse_changes, refuse_other_sampler
 from draftline.pipelines.reuse import OldJob
 from draftline.pipelines.storage import Location, StorageError, storage_refusals
-from draftline.pipelines.summary import closing_lines, first_error
+from draftline.pipelines.summary import closing_lines
 
-_ROWS_BEFORE_JUDGING = 200
 # Below this, the driver reads the input before Ray could have started, and refuses a bad one sooner.
 _BYTES_WORTH_TASKS = 64 * 2**20
 
@@ -119,17 +118,15 @@ class _Job:
             say("Nothing to do: every row is already done.")
         for _, same_model in itertools.groupby(works, lambda work: _engine_key(work.task.step.config)):
             self._generate(output, group := list(same_model), retry)
-            if any(_all_failed(work.inventory) for work in group):
+            if any(all_failed(work.inventory) for work in group):
                 break
-        report = JobReport.of_output(output, inventories)
+        report = JobReport.of(output, inventories)
         if report.state == "complete":
             with contextlib.suppress(StorageError):  # the results are whole even if leftovers cannot be deleted
                 output.tidy()
         show(report.describe(), *closing_lines(output, inventories, report, files))
         for folder, inventory in zip(output.folders, inventories, strict=True):
-            if _all_failed(inventory):
-                cause = first_error(folder, inventory)
-                raise DraftlineError(f"every row{_of_step(folder)} failed, the first with {cause}")
+            check_any_succeeded(folder, inventory)
         return report
 
     def _old_output(self, reuse: str | os.PathLike[str]) -> JobOutput:
@@ -145,7 +142,7 @@ class _Job:
             say(f"Skipping {len(skipped):,} file(s) of another format, such as {skipped[0]}")
         output = output or self._create(files)
         if not self._is_new:
-            refuse_changed_steps(output, self._steps, files, self._limit)
+            refuse_changes(output, self._steps, files, self._limit)
         return output, files
 
     def _create(self, files: Sequence[InputFile]) -> JobOutput:
@@ -201,7 +198,7 @@ class _Job:
                 continue
             inventory.done = {unit: footer for unit, footer in inventory.done.items() if unit not in units}
             inventory.missing = sorted(units)
-            _ErrorWatch(folder, inventory, step.config.output.max_error_fraction).check()
+            ErrorWatch(folder, inventory, step.config.output.max_error_fraction).check()
             task = Task(
                 step=self._resolved(step, folder),
                 folder=folder,
@@ -237,7 +234,7 @@ class _Job:
                 part = work.task.folder.location / work.inventory.damaged.pop().part_name
                 say(f"warning: {part} is damaged, so it is written again")
                 part.remove()
-        watches = [_ErrorWatch(work.task.folder, work.inventory, config.output.max_error_fraction) for work in works]
+        watches = [ErrorWatch(work.task.folder, work.inventory, config.output.max_error_fraction) for work in works]
         advise = self._is_new and self._first.model.dtype == "auto"
         ledger = start_ledger(pool.actors)
         try:
@@ -300,7 +297,7 @@ class _Job:
         if len(tasks) < 2 or size <= _BYTES_WORTH_TASKS:
             return list(scan_here(tasks))
         self._connect()
-        return _scan_on_ray(tasks)
+        return scan_on_ray(tasks)
 
     def _pool(self, step: Step) -> Pool:
         self._connect()
@@ -313,27 +310,6 @@ class _Job:
 
     def _connect(self) -> None:
         self._resources.enter_context(ray_session(self._first.cluster.address))
-
-
-class _ErrorWatch:
-    """Judges rows in input order. Error rows finish first, so the parts done so far would be an unfair sample."""
-
-    def __init__(self, folder: OutputFolder, inventory: Inventory, allowed: float) -> None:
-        self._folder, self._inventory, self._allowed = folder, inventory, allowed
-        self._unjudged = deque(folder.manifest.plan.units())
-        self._totals = Totals()
-
-    def check(self) -> None:
-        while self._unjudged and self._unjudged[0] in self._inventory.done:
-            self._totals += self._inventory.done[self._unjudged.popleft()].totals
-        rows, failed = self._totals.rows, self._totals.failed
-        if rows >= _ROWS_BEFORE_JUDGING and failed > self._allowed * rows:
-            raise DraftlineError(
-                f"stopped because {failed:,} of the first {rows:,} rows{_of_step(self._folder)} failed, more than "
-                f"output.max_error_fraction ({self._allowed:g}) allows, starting with "
-                f"{first_error(self._folder, self._inventory)}; "
-                "raise that setting to go on, or use --retry-failed once the cause is gone"
-            )
 
 
 def _manifest(step: Step, job_id: str, checkpoint: Checkpoint, pool: Pool, survey: Survey, plan: Plan) -> Manifest:
@@ -357,32 +333,3 @@ def _manifest(step: Step, job_id: str, checkpoint: Checkpoint, pool: Pool, surve
 
 def _engine_key(config: JobConfig) -> object:
     return config.engine_settings().model_dump(), config.cluster.model_dump()
-
-
-def _all_failed(inventory: Inventory) -> bool:
-    totals = inventory.totals()
-    return not inventory.missing and 0 < totals.rows == totals.failed
-
-
-def _of_step(folder: OutputFolder) -> str:
-    return f" of step {folder.manifest.name}" if folder.manifest.step else ""
-
-
-def _scan_on_ray(tasks: Sequence[ScanTask]) -> list[FileScan]:
-    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-    # Only the driver's machine is sure to see a local path.
-    local = not all(task.file.location.on_s3 and task.staging and task.staging.on_s3 for task in tasks)
-    has_cpus = next(node for node in ray.nodes() if node["NodeID"] == here.node_id)["Resources"].get("CPU", 0) >= 1
-    if local and not has_cpus:
-        return list(scan_here(tasks))
-    remote_scan = ray.remote(scan_file).options(scheduling_strategy=here if local else "DEFAULT")
-    pending = [remote_scan.remote(task) for task in tasks]
-    try:
-        return list(ray.get(pending))
-    except ray.exceptions.RayError as error:
-        for reference in pending:
-            ray.cancel(reference, force=True)
-        cause = getattr(error, "cause", error)
-        raise (
-            cause if isinstance(cause, DraftlineError) else DraftlineError(f"reading the input failed: {cause}")
-        ) from None

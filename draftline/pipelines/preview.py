@@ -36,10 +36,10 @@ def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
         output = JobOutput.find(location) if location else None
         [step], files, skipped = find_input([Step(config)], location, output)
         config, folder = step.config, output.folders[0] if output else None
-        if folder:
-            refuse_changes(folder, config, files, limit)
+        if output and folder:
+            refuse_changes(output, [step], files, limit)
             config = keep_resolved(folder.manifest, config)
-            show(JobReport.of(folder, folder.inventory()).describe())
+            show(JobReport.of(output, output.inventories()).describe())
         elif location:
             refuse_occupied(location)
         survey = survey_input(config, files, limit, None, scan_here)

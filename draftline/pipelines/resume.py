@@ -39,13 +39,7 @@ def find_input(
     return list(map(Step.with_config, steps, configs)), files, skipped
 
 
-def refuse_changes(folder: OutputFolder, config: JobConfig, files: Sequence[InputFile], limit: int | None) -> None:
-    refuse_changed_steps(JobOutput(folder.location, (folder,)), [Step(config)], files, limit)
-
-
-def refuse_changed_steps(
-    output: JobOutput, steps: Sequence[Step], files: Sequence[InputFile], limit: int | None
-) -> None:
+def refuse_changes(output: JobOutput, steps: Sequence[Step], files: Sequence[InputFile], limit: int | None) -> None:
     manifests = [folder.manifest for folder in output.folders]
     before, now = [each.name for each in manifests if each.step], [step.rules.name for step in steps if step.rules]
     if before != now:

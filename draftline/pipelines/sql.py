@@ -37,7 +37,7 @@ class ExpressionError(Exception):
     """An expression failed on the values of some row, as a cast may."""
 
 
-class Query:
+class Expressions:
     """Named expressions, each of which sees a table's columns and the expressions before it.
 
     A value depends only on the rows of one `id` or `root_id`, so it is the same however the job was cut into parts.

@@ -22,7 +22,7 @@ from draftline.engine.columns import (
     prompt_candidates,
 )
 from draftline.engine.table import results_table
-from draftline.errors import RefusedError, RowError
+from draftline.errors import RefusedError, invalid_row
 from draftline.pipelines.execute import actor_pool
 from draftline.pipelines.input.columns import check_prompt_source
 from draftline.pipelines.input.rows import RowReader, Source
@@ -108,7 +108,7 @@ class Generate:
     def _row(self, row_id: str | None, record: dict[str, Any] | None, source: Source) -> Row:
         row = Row(row_id or "", f"row {row_id!r}" if row_id else "a row", self._config.decoding)
         if row_id is None:
-            row.error = RowError("invalid_row", f"its {source.id_column} is empty")
+            row.error = invalid_row(f"its {source.id_column} is empty")
         else:
             self._rows.fill(row, record or {}, source)
         return row

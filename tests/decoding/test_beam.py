@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from draftline.configs import DecodingConfig
-from draftline.decoding.picking.picker import Picker
 from draftline.decoding.strategies import BeamSearch
+from draftline.engine.native.picking.picker import Picker
 from draftline.errors import RefusedError
 from tests.engines import CPU, assert_beams_match, assert_scores_match, make_engine, request, run
 from tests.tiny import BOS, EOS, make_tokenizer

@@ -7,8 +7,9 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
+from draftline.decoding import sampler
 from draftline.decoding.noise import BLOCK, SAMPLER_VERSION, candidate_key, streams
-from draftline.decoding.picking import cpu_sampler, sampler
+from draftline.engine.native.picking import cpu_sampler
 
 pytestmark = pytest.mark.parametrize("implementation", [cpu_sampler, sampler], ids=["cpu", "portable"])
 
@@ -32,7 +33,7 @@ GOLDEN_TOKENS = [
 def draws(settings, position=0):
     keys = [candidate_key(7, "row", index) for index in range(len(settings))]
     columns = np.array(settings, np.float64).T.copy()
-    return sampler.Draws(*columns, streams(keys, [position] * len(keys)))
+    return sampler.SamplingParams(*columns, streams(keys, [position] * len(keys)))
 
 
 def warped(logits, temperature, top_k, top_p, min_p):

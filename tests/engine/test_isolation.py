@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from draftline.configs import DecodingConfig
-from draftline.decoding.picking import processors
+from draftline.decoding import processors
 from draftline.decoding.stops import Stops
 from draftline.decoding.types import Request
 from draftline.engine.thread import EngineThread

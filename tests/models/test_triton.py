@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
+from draftline.decoding import sampler
 from draftline.decoding.noise import candidate_key, streams
-from draftline.decoding.picking import picker, sampler
+from draftline.engine.native.picking import picker
 from draftline.models.architecture import Architecture, AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, MlpSpec
 from draftline.models.batch import Batch, Span
 from draftline.models.kernels import Kernels
@@ -220,12 +221,12 @@ FILTERS += [(1, 5000, 1e-6, 0), (0, 3, 0.5, 0.1)]
 
 def draws(settings, position=0):
     keys = [candidate_key(7, "row", index) for index in range(len(settings))]
-    return sampler.Draws(*np.array(settings, np.float64).T.copy(), streams(keys, [position] * len(keys)))
+    return sampler.SamplingParams(*np.array(settings, np.float64).T.copy(), streams(keys, [position] * len(keys)))
 
 
 @on_gpu
 def test_the_sampler_gives_the_tokens_of_version_1():
-    from draftline.decoding.picking import triton_sampler
+    from draftline.engine.native.picking import triton_sampler
 
     golden = (torch.arange(1000) * 37 % 101 / 20).repeat(7, 1) + torch.arange(1000) / 3001
     tokens, _ = triton_sampler.sample(golden.to(GPU), draws(FILTERS[:7], 1000))
@@ -243,7 +244,7 @@ def test_the_sampler_gives_the_tokens_of_version_1():
 
 @on_gpu
 def test_the_sampler_flags_a_row_with_no_possible_token():
-    from draftline.decoding.picking import triton_sampler
+    from draftline.engine.native.picking import triton_sampler
 
     never = -math.inf
     logits = torch.tensor([[never] * 3, [never] * 3, [1, math.nan, 2], [never, 1, never], [2, 3, 1]]).to(GPU)
@@ -339,7 +340,7 @@ def test_the_start_up_check_keeps_one_tile_if_tiles_round_differently():
 
 @on_gpu
 def test_the_start_up_check_replaces_a_faulty_sampler():
-    from draftline.decoding.picking import triton_sampler
+    from draftline.engine.native.picking import triton_sampler
 
     def other_seed(scores, own, real=triton_sampler.sample):
         return real(scores, own._replace(streams=own.streams[::-1]))

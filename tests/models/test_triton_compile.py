@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from draftline.configs import EngineSettings
-from draftline.decoding.picking.sampler import Draws
+from draftline.decoding.sampler import SamplingParams
 from draftline.models.architecture import Architecture, AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec
 from draftline.models.batch import Batch, Span
 from draftline.models.kernels import Kernels, select_kernels
@@ -22,7 +22,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.runtime.jit import JITFunction  # noqa: E402
 
-from draftline.decoding.picking import triton_sampler  # noqa: E402
+from draftline.engine.native.picking import triton_sampler  # noqa: E402
 from draftline.models.kernels.cuda.kernels import TritonKernels  # noqa: E402
 
 CPU, BFLOAT16 = torch.device("cpu"), torch.bfloat16
@@ -96,7 +96,7 @@ def launch_experts(count, int8=False):
 def launch_sampler(count):
     logits = torch.empty(count, 151936)
     triton_sampler.log_normaliser(logits)
-    triton_sampler.sample(logits, Draws(*np.ones((4, count)), np.ones(count, np.uint64)))
+    triton_sampler.sample(logits, SamplingParams(*np.ones((4, count)), np.ones(count, np.uint64)))
 
 
 def launched_kernels():

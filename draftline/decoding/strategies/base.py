@@ -6,8 +6,8 @@ from collections import Counter
 
 from draftline.decoding.candidates import build_candidate, top_columns
 from draftline.decoding.matcher import Matcher
-from draftline.decoding.picking.processors import reads_context
-from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.processors import reads_context
+from draftline.decoding.query import Kind, Query
 from draftline.decoding.sequence import Extension, Pick, Sequence
 from draftline.decoding.stops import Stops
 from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result

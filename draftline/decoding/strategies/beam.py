@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from draftline.decoding.matcher import Matcher
-from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.query import Kind, Query
 from draftline.decoding.sequence import Extension, Pick, Sequence
 from draftline.decoding.stops import Stops
 from draftline.decoding.strategies.base import Strategy, Successors

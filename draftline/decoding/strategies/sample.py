@@ -5,7 +5,7 @@ from functools import cached_property
 
 from draftline.decoding.candidates import top_columns
 from draftline.decoding.noise import candidate_key
-from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.query import Kind, Query
 from draftline.decoding.sequence import Extension, Sequence
 from draftline.decoding.stops import TextStream
 from draftline.decoding.strategies.base import Strategy, Successors

@@ -1,7 +1,7 @@
 """Scoring given continuations, or else the prompt itself."""
 
 from draftline.decoding.matcher import Matcher
-from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.query import Kind, Query
 from draftline.decoding.sequence import Extension, Sequence
 from draftline.decoding.stops import Stops
 from draftline.decoding.strategies.base import Strategy, Successors

@@ -8,8 +8,8 @@ from draftline.configs import DecodingConfig
 from draftline.decoding.grammar import json_rule
 from draftline.decoding.spelling import Spelling
 from draftline.engine.chat.formats import ReplyFormat
-from draftline.engine.chat.options import ChatOptions, definition, invalid
-from draftline.errors import RefusedError
+from draftline.engine.chat.options import ChatOptions, definition
+from draftline.errors import RefusedError, invalid_row
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -34,7 +34,7 @@ def forcing_call(decoding: DecodingConfig, options: ChatOptions, reply_format: R
         choices = " | ".join(f"call_{number}" for number in range(len(tools)))
         return decoding.with_tool_grammar("\n".join([f"start: {start}", f"call: {choices}", *calls]))
     except RefusedError as error:
-        raise invalid(str(error), "tool_choice" if error.field == "tool_choice" else "tools") from None
+        raise invalid_row(str(error), "tool_choice" if error.field == "tool_choice" else "tools") from None
 
 
 def _call(number: int, tool: Mapping[str, Any], arguments_key: str) -> str:

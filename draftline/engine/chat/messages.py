@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draftline.engine.chat.options import definition, invalid, within_limit
+from draftline.engine.chat.options import definition, within_limit
+from draftline.errors import invalid_row
 
 Message = dict[str, Any]
 
@@ -16,9 +17,9 @@ def clean_messages(given: list[Any], *, system: str | None, final_assistant: str
     if final_assistant == "drop" and messages[-1]["role"] == "assistant":
         messages.pop()
         if not messages:
-            raise invalid("final_assistant: drop leaves no message", "messages")
+            raise invalid_row("final_assistant: drop leaves no message", "messages")
     if not any(message["content"] for message in messages):
-        raise invalid("every message is empty", "messages")
+        raise invalid_row("every message is empty", "messages")
     if system is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return messages
@@ -33,7 +34,7 @@ def plain(value: Any) -> Any:
 
 def _clean(number: int, message: Any) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise invalid(f"message {number} has no role", "messages")
+        raise invalid_row(f"message {number} has no role", "messages")
     cleaned = {key: value for key, value in message.items() if value is not None}
     if cleaned["role"] == "developer":  # OpenAI's newer name, which templates do not know
         cleaned["role"] = "system"
@@ -44,10 +45,10 @@ def _clean(number: int, message: Any) -> Message:
     content = plain(cleaned.get("content", "" if calls or "reasoning_content" in cleaned else None))
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise invalid(f"message {number} has a content part that is not text", "messages")
+            raise invalid_row(f"message {number} has a content part that is not text", "messages")
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise invalid(f"message {number} has no text content", "messages")
+        raise invalid_row(f"message {number} has no text content", "messages")
     return {**cleaned, "content": content}
 
 
@@ -55,7 +56,7 @@ def _tool_calls(number: int, given: Any) -> list[dict[str, Any]]:
     """OpenAI writes arguments as JSON text. Templates take them parsed, and would quote the text again."""
     calls = _from_json(number, "tool_calls", plain(given), empty=[])
     if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
-        raise invalid(f"message {number}: tool_calls must be a list of calls", "messages")
+        raise invalid_row(f"message {number}: tool_calls must be a list of calls", "messages")
     cleaned = []
     for call in calls:
         function = dict(definition(call))
@@ -71,6 +72,6 @@ def _from_json(number: int, what: str, value: Any, *, empty: Any) -> Any:
     try:
         parsed = json.loads(value) if value.strip() else empty
     except (ValueError, RecursionError) as error:
-        raise invalid(f"message {number}: the JSON of {what} is not valid: {error}", "messages") from None
+        raise invalid_row(f"message {number}: the JSON of {what} is not valid: {error}", "messages") from None
     within_limit("messages", [parsed])
     return parsed

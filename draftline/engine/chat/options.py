@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from draftline.configs import InputConfig
 from draftline.configs.limits import check_limit
-from draftline.errors import RefusedError, RowError, shortened
+from draftline.errors import RefusedError, RowError, invalid_row, shortened
 
 _VALUES = {"final_assistant": ("reply", "drop", "continue"), "special_tokens": ("text", "parse")}
 # `apply_chat_template` takes these itself, so as template arguments they would replace the template or its input.
@@ -60,13 +60,13 @@ class ChatOptions:
     def checked(self) -> "ChatOptions":
         for name, values in _VALUES.items():
             if getattr(self, name) not in (None, *values):
-                raise invalid(f"{name} must be one of {', '.join(values)}", name)
+                raise invalid_row(f"{name} must be one of {', '.join(values)}", name)
         tools = _tools(self.tools)
         if self.choice == "forced" and not tools:
-            raise invalid("tool_choice asks for a call, but no tools are given", "tool_choice")
+            raise invalid_row("tool_choice asks for a call, but no tools are given", "tool_choice")
         names = [definition(tool)["name"] for tool in tools or []]
         if isinstance(self.tool_choice, Mapping) and (name := self.tool_choice["name"]) not in names:
-            raise invalid(f"tool_choice names {shortened(name, 80)!r}, which is not among the tools", "tool_choice")
+            raise invalid_row(f"tool_choice names {shortened(name, 80)!r}, which is not among the tools", "tool_choice")
         return replace(self, tools=tools, chat_template_kwargs=_kwargs(self.chat_template_kwargs))
 
 
@@ -78,10 +78,6 @@ def within_limit(field: str, value: Any) -> None:
         check_limit(field, value)
     except RefusedError as error:
         raise RowError.invalid(error) from None
-
-
-def invalid(message: str, field: str | None = None) -> RowError:
-    return RowError("invalid_row", message, field)
 
 
 def definition(tool: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -97,12 +93,12 @@ def _tools(given: Any) -> list[dict[str, Any]] | None:
     if isinstance(tools, Mapping):
         tools = [tools]
     if not isinstance(tools, list | tuple):
-        raise invalid("tools must be a list of tool definitions", "tools")
+        raise invalid_row("tools must be a list of tool definitions", "tools")
     tools = [_parsed(tool, "tools") if isinstance(tool, str) else tool for tool in tools]
     for number, tool in enumerate(tools, 1):
         if not isinstance(tool, Mapping) or not isinstance(definition(tool).get("name"), str):
             example = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
-            raise invalid(f"tools: entry {number} has no name; write it as {example}", "tools")
+            raise invalid_row(f"tools: entry {number} has no name; write it as {example}", "tools")
     return [dict(tool) for tool in tools]
 
 
@@ -112,9 +108,9 @@ def _kwargs(given: Any) -> dict[str, Any] | None:
     if kwargs is None:
         return None
     if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
-        raise invalid(f'{field} must be an object such as {{"enable_thinking": false}}', field)
+        raise invalid_row(f'{field} must be an object such as {{"enable_thinking": false}}', field)
     if reserved := sorted(_RESERVED_KWARGS & kwargs.keys()):
-        raise invalid(f"{field} cannot set {reserved[0]}, which is not an argument of the template", field)
+        raise invalid_row(f"{field} cannot set {reserved[0]}, which is not an argument of the template", field)
     return {key: value for key, value in kwargs.items() if value is not None}
 
 
@@ -123,6 +119,6 @@ def _parsed(value: Any, field: str) -> Any:
         try:
             value = json.loads(value) if value.strip() else None
         except (ValueError, RecursionError) as error:
-            raise invalid(f"{field} is not valid JSON: {error}", field) from None
+            raise invalid_row(f"{field} is not valid JSON: {error}", field) from None
     within_limit(field, value)
     return value

@@ -21,7 +21,7 @@ _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 
 
 @dataclass
-class Parts:
+class ReplyParts:
     """A reply, or what some of its tokens added to it."""
 
     reasoning: str = ""
@@ -115,20 +115,20 @@ class ReplyStream:
         # The parser may have held back space that ends the prefix, and will give it as content.
         self._content = _Joiner("\n", leading=markup, after_marker=rules.prefix[-1:].isspace())
 
-    def push(self, tokens: Sequence[int], finish_reason: str | None = None) -> Parts:
+    def push(self, tokens: Sequence[int], finish_reason: str | None = None) -> ReplyParts:
         """What these next tokens add. `finish_reason` comes with the last."""
         self._tokens += tokens
         stream = self._text_stream
         text = stream.finish(self._rules.stops.text(self._tokens)) if finish_reason else stream.push(tokens)
         self._raw += text
-        parts = Parts()
+        parts = ReplyParts()
         self._take(self._parser.feed(text), parts)
         if finish_reason:
             self._take(self._parser.finalize()[1], parts, finish_reason)
             parts.content += self._content.rest()
         return parts
 
-    def _take(self, events: list[dict[str, Any]], parts: Parts, finish_reason: str | None = None) -> None:
+    def _take(self, events: list[dict[str, Any]], parts: ReplyParts, finish_reason: str | None = None) -> None:
         for event in events:
             name, kind = event["field"], event["type"]
             if name == "content" and kind == "region_chunk":
@@ -141,7 +141,7 @@ class ReplyStream:
             elif name == "tool_calls" and kind == "region_close":
                 self._take_call(event["value"]["opening"] + event["value"]["body"], parts, finish_reason)
 
-    def _take_call(self, written: str, parts: Parts, finish_reason: str | None) -> None:
+    def _take_call(self, written: str, parts: ReplyParts, finish_reason: str | None) -> None:
         """A call that is malformed or cut off stays in the content, as it was written."""
         spec = self._rules.calls
         closed = finish_reason is None or not self._raw.endswith(written)

@@ -9,9 +9,9 @@ from draftline.decoding.spelling import Spelling
 from draftline.decoding.thinking import Markers
 from draftline.engine.chat.control import ControlTokens
 from draftline.engine.chat.messages import Message
-from draftline.engine.chat.options import ChatOptions, invalid
+from draftline.engine.chat.options import ChatOptions
 from draftline.engine.tokenizing import encode_text
-from draftline.errors import RowError, shortened
+from draftline.errors import RowError, invalid_row, shortened
 
 QUOTED_TOKEN_NOTE = (
     "a message spells out one of the model's control tokens, which is encoded as ordinary text; "
@@ -54,7 +54,7 @@ class ChatTemplate:
                 **kwargs,
             )
         except Exception as error:  # a template may raise anything
-            raise invalid(f"the chat template refused the messages: {shortened(error, 300)}", "messages") from None
+            raise invalid_row(f"the chat template refused the messages: {shortened(error, 300)}", "messages") from None
         return Rendered(text, as_text and self._control.any_hidden(text))
 
     def encode(self, text: str, *, quotes_tokens: bool) -> list[int]:
@@ -94,7 +94,7 @@ class ChatTemplate:
         for at in wanted:
             if at not in shown:
                 role = shortened(messages[at]["role"], 40)
-                raise invalid(
+                raise invalid_row(
                     f"the chat template leaves a message with the role {role!r} out of the prompt; "
                     "give it a role and a place that this model knows",
                     "messages",

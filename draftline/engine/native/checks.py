@@ -1,9 +1,6 @@
 """What the native backend refuses, found without loading weights."""
 
-from collections.abc import Iterable
-
-from draftline.configs import DecodingConfig, EngineSettings
-from draftline.engine.checks import check_decoding
+from draftline.configs import EngineSettings
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import parse_architecture
@@ -11,7 +8,7 @@ from draftline.models.head_files import read_head_config
 from draftline.models.weights import check_weights
 
 
-def check_native(settings: EngineSettings, decodings: Iterable[DecodingConfig]) -> None:
+def check_native(settings: EngineSettings) -> None:
     if settings.gpus > 1:
         raise RefusedError("the native engine uses one GPU per actor; set gpus_per_actor: 1 or engine.backend: vllm")
     checkpoint = Checkpoint.open(settings.model)
@@ -24,5 +21,3 @@ def check_native(settings: EngineSettings, decodings: Iterable[DecodingConfig]) 
             f"speculation.method is mtp, but {settings.model.name} has no MTP head; "
             "train one with `draftline train-head` and set model.mtp_head"
         )
-    for decoding in decodings:
-        check_decoding(decoding, checkpoint)

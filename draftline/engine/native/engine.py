@@ -8,16 +8,16 @@ from itertools import chain
 import torch
 
 from draftline.configs import SpeculationConfig
-from draftline.decoding.drafters.economics import StepCost
-from draftline.decoding.drafters.mtp import MtpDrafter
-from draftline.decoding.drafters.speculator import DecodeRow, Speculator
-from draftline.decoding.picking.picker import Picker
 from draftline.decoding.stops import Stops
 from draftline.decoding.strategies import STRATEGIES, Strategy
 from draftline.decoding.strategies.base import Successors
 from draftline.decoding.types import Request, Result, Update
 from draftline.engine.checks import RequestChecker
 from draftline.engine.native.block_manager import BlockManager
+from draftline.engine.native.drafters.economics import StepCost
+from draftline.engine.native.drafters.mtp import MtpDrafter
+from draftline.engine.native.drafters.speculator import DecodeRow, Speculator
+from draftline.engine.native.picking.picker import Picker
 from draftline.engine.native.scheduler import Scheduler, TokenChunk
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
@@ -29,7 +29,7 @@ _CPU_SHARED_SEATS = 64
 
 
 @dataclass(frozen=True)
-class Parts:
+class EngineParts:
     """What `loading` prepares for an engine."""
 
     checkpoint: Checkpoint
@@ -42,7 +42,7 @@ class Parts:
 
 
 class NativeEngine:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: EngineParts) -> None:
         self._parts = parts
         self._runner = runner = parts.runner
         self._picker = Picker(runner.logits, runner.decoder.architecture.vocab_size, runner.device)

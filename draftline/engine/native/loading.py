@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from draftline.configs import DecodingConfig, EngineSettings
-from draftline.decoding.drafters.economics import StepCost
-from draftline.decoding.picking.picker import sampler_for
 from draftline.decoding.types import Request
-from draftline.engine.native.engine import NativeEngine, Parts
+from draftline.engine.native.drafters.economics import StepCost
+from draftline.engine.native.engine import EngineParts, NativeEngine
+from draftline.engine.native.picking.picker import sampler_for
 from draftline.engine.native.sizing import PREFILL_TOKENS, sized_runner
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ def load_decoder(settings: EngineSettings) -> tuple[Checkpoint, Decoder]:
         ) from None
 
 
-def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Decoder) -> Parts:
+def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Decoder) -> EngineParts:
     method = settings.speculation.method
     head = load_head(checkpoint, decoder) if method in ("auto", "mtp") else None
     if method == "mtp" and head is None:
@@ -57,7 +57,7 @@ def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Dec
         with warn_on_failure("CUDA graphs cannot be used, so each step's kernels will be launched one by one"):
             buckets.capture()
             runner.buckets = buckets
-    return Parts(
+    return EngineParts(
         checkpoint,
         speculation=settings.speculation,
         cost=cost,

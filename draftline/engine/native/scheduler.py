@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from draftline.decoding.picking.query import Query
+from draftline.decoding.query import Query
 from draftline.decoding.sequence import Sequence
 from draftline.decoding.strategies import Strategy
 from draftline.decoding.types import Request

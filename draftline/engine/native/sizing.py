@@ -6,10 +6,10 @@ import psutil
 import torch
 
 from draftline.configs import DecodingConfig, EngineSettings
-from draftline.decoding.drafters.speculator import most_drafts
-from draftline.decoding.picking.picker import Picker
-from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.query import Kind, Query
 from draftline.decoding.types import Request
+from draftline.engine.native.drafters.speculator import most_drafts
+from draftline.engine.native.picking.picker import Picker
 from draftline.errors import RefusedError
 from draftline.models.batch import Span
 from draftline.models.buckets import MOST_TOKENS

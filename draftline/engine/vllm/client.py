@@ -25,7 +25,7 @@ from draftline.engine.vllm.arguments import FIT_CONTEXT
 from draftline.engine.vllm.causes import Causes
 from draftline.engine.vllm.rows import Output, Scored
 from draftline.engine.vllm.sampling import Submission
-from draftline.errors import DraftlineError, RefusedError, RowError
+from draftline.errors import DraftlineError, RefusedError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 
 
@@ -66,7 +66,7 @@ class Client:
             prompt = {"type": "token", "prompt_token_ids": submission.tokens}
             self._engine.add_request(key, prompt, parameters, lora_request=self._adapter)
         except (VLLMClientError, ValueError) as error:
-            raise RowError("invalid_row", f"vLLM refused the row: {error}") from None
+            raise invalid_row(f"vLLM refused the row: {error}") from None
 
     def abort(self, keys: list[str]) -> None:
         if keys:

@@ -13,7 +13,7 @@ from draftline.engine.vllm.arguments import default_environment, engine_argument
 from draftline.engine.vllm.checks import vllm_gaps
 from draftline.engine.vllm.rows import Guide, Output, SampledTrack, Track, Tracks
 from draftline.engine.vllm.sampling import constraint_of
-from draftline.errors import RowError
+from draftline.errors import RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 
 
@@ -110,7 +110,7 @@ class VllmEngine:
         if request.logits_processor or request.stop_condition:
             gaps.append("logits_processor or stop_condition")
         if gaps:
-            raise RowError("invalid_row", f"vLLM does not support {'; '.join(gaps)}; set engine.backend: native")
+            raise invalid_row(f"vLLM does not support {'; '.join(gaps)}; set engine.backend: native")
         # vllm_args may have shortened the context that the prompt was fitted to.
         room = max(map(len, request.continuations or [[]])) if request.decoding.strategy == "score" else 1
         length, limit = len(request.prompt_token_ids), self._client.max_length

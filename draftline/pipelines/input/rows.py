@@ -10,7 +10,7 @@ from draftline.actors.worker_rows import Row
 from draftline.configs import DecodingConfig, JobConfig
 from draftline.engine.arrow_records import record_values
 from draftline.engine.records import RecordRules
-from draftline.errors import RefusedError, RowError
+from draftline.errors import RefusedError, RowError, invalid_row
 from draftline.openai_format import Call, parse_body
 from draftline.pipelines.input.schema import conform
 from draftline.pipelines.input.template import Template
@@ -54,7 +54,7 @@ class RowReader:
             row = Row(own_id or positional_id(source.name, index), origin, self._config.decoding)
             row.nbytes = row_bytes
             if record is None or (source.id_column and not own_id):
-                row.error = _invalid(error or f"its {source.id_column} is empty, or is neither text nor a number")
+                row.error = invalid_row(error or f"its {source.id_column} is empty, or is neither text nor a number")
             else:
                 self.fill(row, record, source)
             rows.append(row)
@@ -79,13 +79,13 @@ class RowReader:
 def batch_call(record: Mapping[str, Any], base: DecodingConfig) -> Call:
     """One line of an OpenAI Batch request file. Raises `RowError`."""
     if str(record.get("method") or "POST").upper() != "POST":
-        raise _invalid("the method must be POST")
+        raise invalid_row("the method must be POST")
     try:
         call = parse_body(str(record.get("url")), record.get("body"), base)
     except RefusedError as error:
         raise RowError.invalid(error) from None
     if len(call.prompts) != 1:
-        raise _invalid("a Batch request takes one prompt; give each its own line")
+        raise invalid_row("a Batch request takes one prompt; give each its own line")
     return call
 
 
@@ -99,7 +99,3 @@ def _input_column(records: pa.Array, values: list[dict[str, Any] | None], schema
     ]
     fields = [field.remove_metadata() for field in schema]
     return pa.StructArray.from_arrays(columns, fields=fields, mask=records.is_null())
-
-
-def _invalid(message: str) -> RowError:
-    return RowError("invalid_row", message)

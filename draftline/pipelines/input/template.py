@@ -10,7 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from draftline.engine.columns import cell, is_null
-from draftline.errors import RefusedError, RowError, shortened
+from draftline.errors import RefusedError, invalid_row, shortened
 
 # Steps are counted and not timed, so that a row gets the same result on any machine.
 MAX_STEPS = 250_000
@@ -55,7 +55,7 @@ class Template:
                 pieces.append(piece)
                 _check_length(length := length + len(piece))
         except Exception as error:  # an expression may raise anything
-            raise RowError("invalid_row", f"{self._name} failed: {error}", "template") from None
+            raise invalid_row(f"{self._name} failed: {error}", "template") from None
         return "".join(pieces)
 
 

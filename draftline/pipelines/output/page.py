@@ -24,7 +24,7 @@ def write_page(output: str, to: str | None = None) -> None:
     if to is not None and str(Location.parse(to)) != usual:
         refuse_target(to, whole)
     inventories = whole.inventories()
-    report = JobReport.of_output(whole, inventories)
+    report = JobReport.of(whole, inventories)
     steps = [
         {
             "manifest": folder.manifest,

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from draftline.engine.arrow_records import record_values
+from draftline.engine.arrow_records import FromJson, record_values
 from draftline.pipelines.input.schema import json_columns
 
 EXPRESSION_ERROR = "expression_error"
@@ -102,17 +102,13 @@ def decode_footer(tail: bytes) -> Footer | None:
         return None
 
 
-class _Exact(dict[str, Any]):
-    """An object from JSON text. Its nulls are its own, where a struct's may be padding for other rows' keys."""
-
-
 def input_values(inputs: pa.Array | pa.ChunkedArray, schema: pa.Schema) -> list[dict[str, Any]]:
     """An `input` column's records, with JSON text turned back into its value. One that was never parsed is empty."""
     records = [record or {} for record in record_values(inputs)]
     for name in json_columns(schema):
         for record in records:
             if record.get(name) is not None:
-                record[name] = json.loads(record[name], object_hook=_Exact)
+                record[name] = json.loads(record[name], object_hook=FromJson)
     return records
 
 

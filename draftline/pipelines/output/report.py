@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Literal
 
-from draftline.pipelines.output.folder import Inventory, OutputFolder
+from draftline.pipelines.output.folder import Inventory
 from draftline.pipelines.output.job_output import JobOutput
 from draftline.pipelines.output.parts import Totals
 
@@ -44,11 +44,7 @@ class JobReport:
     steps: dict[str, "JobReport"] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, folder: OutputFolder, inventory: Inventory) -> "JobReport":
-        return cls.of_output(JobOutput(folder.location, (folder,)), [inventory])
-
-    @classmethod
-    def of_output(cls, output: JobOutput, inventories: Sequence[Inventory]) -> "JobReport":
+    def of(cls, output: JobOutput, inventories: Sequence[Inventory]) -> "JobReport":
         steps: dict[str, JobReport] = {}
         for folder, inventory, seconds in zip(output.folders, inventories, _seconds(inventories), strict=True):
             report = cls._of_parts(str(folder.location), [inventory], seconds)
@@ -142,7 +138,7 @@ class JobReport:
 
 def read_report(output: str | os.PathLike[str], *, verify: bool = False) -> JobReport:
     whole, step = JobOutput.open(output)
-    report = JobReport.of_output(whole, whole.inventories(verify=verify))
+    report = JobReport.of(whole, whole.inventories(verify=verify))
     return report.steps[step.manifest.name] if step else report
 
 

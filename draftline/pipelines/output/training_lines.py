@@ -27,7 +27,7 @@ from draftline.pipelines.output.job_output import JobOutput
 from draftline.pipelines.output.manifest import Unit
 from draftline.pipelines.output.parts import input_values
 from draftline.pipelines.recipe.columns import StepColumns, with_earlier_steps
-from draftline.pipelines.sql import ExpressionError, Query
+from draftline.pipelines.sql import ExpressionError, Expressions
 
 _READ = ["id", "index", "content", "reasoning", "tool_calls", "finish_reason", "prompt_messages"]
 _RANKABLE = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
@@ -85,16 +85,18 @@ class TrainingLines:
     def left_out(self) -> list[str]:
         return [f"Left out {count:,} {_WHY_LEFT_OUT[why]}" for why, count in self._left_out.items() if count]
 
-    def _ranking(self, by: str) -> Query:
+    def _ranking(self, by: str) -> Expressions:
         manifest = self._folder.manifest
         schema = pa.schema([*RESULT_COLUMNS, ("input", pa.struct(self._schema))])
         if manifest.step:
             schema = StepColumns(manifest.step, manifest.path, self._schema).schema
-        query = Query({"_by": by}, with_earlier_steps(schema.empty_table(), manifest.path).schema, {"_by": "--by"})
-        kind = query.schema[0].type
+        expressions = Expressions(
+            {"_by": by}, with_earlier_steps(schema.empty_table(), manifest.path).schema, {"_by": "--by"}
+        )
+        kind = expressions.schema[0].type
         if not any(is_kind(kind) for is_kind in _RANKABLE):
             raise RefusedError(f"--by must give a number, but it gives {kind}; use TRY_CAST(... AS DOUBLE)")
-        return query
+        return expressions
 
     def _replies(self, unit: Unit) -> list[_Reply]:
         part = self._folder.read_part(unit)

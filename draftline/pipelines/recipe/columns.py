@@ -12,7 +12,7 @@ from draftline.configs.step import StepRules
 from draftline.engine.table import RESULT_COLUMNS
 from draftline.errors import RefusedError, shortened
 from draftline.pipelines.output.parts import EXPRESSION_ERROR
-from draftline.pipelines.sql import ExpressionError, Query, check_syntax
+from draftline.pipelines.sql import ExpressionError, Expressions, check_syntax
 
 _TAKEN = (*RESULT_COLUMNS.names, "input", "root_id", "kept")
 _CARRIED = (
@@ -57,10 +57,10 @@ class StepColumns:
         check_expressions(rules)
         self._rules, self._path = rules, path
         given = pa.schema([*RESULT_COLUMNS, ("input", pa.struct(input_schema)), ("root_id", pa.string())])
-        expressions = rules.columns | ({} if rules.keep is None else {"kept": rules.keep})
+        texts = rules.columns | ({} if rules.keep is None else {"kept": rules.keep})
         labels = {name: f"columns.{name}" for name in rules.columns} | {"kept": "keep"}
-        self._query = Query(expressions, self._scope(given.empty_table()).schema, labels) if expressions else None
-        fields = list(self._query.schema) if self._query else []
+        self._sql = Expressions(texts, self._scope(given.empty_table()).schema, labels) if texts else None
+        fields = list(self._sql.schema) if self._sql else []
         if rules.keep is not None and (kind := fields.pop().type) != pa.bool_():
             raise RefusedError(f"keep must be true or false, but it gives {kind}; add a comparison", "keep")
         for field in fields:
@@ -71,12 +71,12 @@ class StepColumns:
     def add_to(self, table: pa.Table) -> pa.Table:
         """`table` holds all the candidates of its source rows, in order, with `input` and `root_id`."""
         sound = pc.is_null(table["error_code"])
-        if self._query is None:
+        if self._sql is None:
             return table.append_column("kept", sound)
         rows = np.flatnonzero(sound.to_numpy())
         failures: dict[int, str] = {}
-        pieces = self._evaluate(self._query, self._scope(table), rows, failures)
-        values = pa.concat_tables([self._query.schema.empty_table(), *pieces])
+        pieces = self._evaluate(self._sql, self._scope(table), rows, failures)
+        values = pa.concat_tables([self._sql.schema.empty_table(), *pieces])
         if len(values) < len(table):
             evaluated = np.isin(np.arange(len(table)), np.setdiff1d(rows, list(failures)))
             values = values.take(pa.array(np.cumsum(evaluated) - 1, mask=~evaluated))
@@ -89,24 +89,26 @@ class StepColumns:
     def _scope(self, table: pa.Table) -> pa.Table:
         return with_earlier_steps(table, self._path, list(self._rules.columns))
 
-    def _evaluate(self, query: Query, table: pa.Table, rows: np.ndarray, failures: dict[int, str]) -> list[pa.Table]:
+    def _evaluate(
+        self, sql: Expressions, table: pa.Table, rows: np.ndarray, failures: dict[int, str]
+    ) -> list[pa.Table]:
         """The values of `rows`, less those that make an expression fail, which go into `failures`."""
         try:
-            return [query.run(table if len(rows) == len(table) else table.take(rows))] if len(rows) else []
+            return [sql.run(table if len(rows) == len(table) else table.take(rows))] if len(rows) else []
         except ExpressionError as error:
             together = str(error)
         roots = table["root_id"].take(rows).to_numpy()
         if len(edges := np.flatnonzero(roots[1:] != roots[:-1]) + 1):
             halves = np.split(rows, [edges[len(edges) // 2]])
-            return [piece for half in halves for piece in self._evaluate(query, table, half, failures)]
+            return [piece for half in halves for piece in self._evaluate(sql, table, half, failures)]
         for row in rows:
             try:
-                query.run(table.slice(row, 1))
+                sql.run(table.slice(row, 1))
             except ExpressionError as error:
                 failures[int(row)] = str(error)
         rest = np.array([row for row in rows if row not in failures], np.int64)
         if len(rest) < len(rows):
-            return self._evaluate(query, table, rest, failures)
+            return self._evaluate(sql, table, rest, failures)
         failures.update(dict.fromkeys(rows.tolist(), together))  # a window fails, and no one row is to blame
         return []
 

@@ -23,7 +23,7 @@ from draftline.pipelines.preview import preview_job
 from draftline.pipelines.recipe.columns import StepColumns
 from draftline.pipelines.recipe.plan import check_before_input, input_schemas, widest
 from draftline.pipelines.recipe.rows import StepRows, UnitRows
-from draftline.pipelines.resume import find_input, refuse_changed_steps
+from draftline.pipelines.resume import find_input, refuse_changes
 from draftline.pipelines.storage import Location, storage_refusals
 
 _ROWS_TRIED = 20
@@ -44,8 +44,8 @@ def preview_recipe(config: JobConfig, *, limit: int | None = None) -> None:
         steps, files, _ = find_input(steps, location, output)
         first = steps[0].config
         if output:
-            refuse_changed_steps(output, steps, files, limit)
-            show(JobReport.of_output(output, output.inventories()).describe())
+            refuse_changes(output, steps, files, limit)
+            show(JobReport.of(output, output.inventories()).describe())
         elif location:
             refuse_occupied(location)
         survey = survey_input(first, files, limit, None, scan_here)

@@ -14,7 +14,7 @@ from draftline.configs.recipe import Step
 from draftline.configs.step import StepRules
 from draftline.engine.columns import fold
 from draftline.engine.records import RecordRules
-from draftline.errors import RowError
+from draftline.errors import RowError, invalid_row
 from draftline.pipelines.input.rows import RowReader, Source
 from draftline.pipelines.input.template import Template
 from draftline.pipelines.output.conversation import split_conversation
@@ -141,7 +141,7 @@ class StepRows:
         if not (rules and rules.history):
             return text
         if values[rules.history]["prompt_messages"] is None:
-            raise RowError("invalid_row", f"step {rules.history} gave this row no chat template, so it has no history")
+            raise invalid_row(f"step {rules.history} gave this row no chat template, so it has no history")
         continues = self._step.config.input.final_assistant == "continue"
         earlier, reply = split_conversation(values[rules.history] | {"reasoning": None}, continues=continues)
         if rules.system is not None and earlier[0]["role"] == "system":

@@ -23,7 +23,7 @@ _GROUP_TOKENS = 16  # queries attended together
 _ONE = np.float32(1)
 
 
-class Layer(NamedTuple):
+class AttentionLayer(NamedTuple):
     """As in `AttentionOperands`. An absent norm is empty, and an absent cap is 0."""
 
     heads: int
@@ -68,7 +68,7 @@ def _rotate(head: Floats, norm: Floats, eps: float, rotary: Floats, out: Floats)
 
 
 @kernel()
-def _store_head(projected: Floats, layer: Layer, kv: Floats, tokens: Tokens, kv_head: int) -> None:
+def _store_head(projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, kv_head: int) -> None:
     head_dim, width = projected.shape[2], -(-projected.shape[2] // PANEL) * PANEL
     key, value = np.empty(head_dim, np.float32), np.zeros(width, np.float32)
     for token in range(len(projected)):
@@ -95,7 +95,7 @@ def _store_head(projected: Floats, layer: Layer, kv: Floats, tokens: Tokens, kv_
 
 
 @kernel(parallel=True)
-def store_kv(projected: Floats, layer: Layer, kv: Floats, tokens: Tokens) -> None:
+def store_kv(projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens) -> None:
     if len(projected) <= 2:
         for kv_head in range(kv.shape[2]):
             _store_head(projected, layer, kv, tokens, kv_head)
@@ -177,7 +177,7 @@ def _exponentiate(scores: Floats, scale: np.float32) -> np.float32:
 
 @kernel()
 def _attend_group(
-    members: Longs, kv_head: int, projected: Floats, layer: Layer, kv: Floats, tokens: Tokens, out: Floats
+    members: Longs, kv_head: int, projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, out: Floats
 ) -> None:
     head_dim, group = projected.shape[2], layer.heads // kv.shape[2]
     rows = len(members) * group
@@ -219,7 +219,7 @@ def _attend_group(
 
 @kernel(parallel=True)
 def attend(
-    projected: Floats, layer: Layer, kv: Floats, tokens: Tokens, order: Longs, out: Floats, threads: int
+    projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, order: Longs, out: Floats, threads: int
 ) -> None:
     """Fill `out` [T, heads * head_dim]. `order` is the batch's `sharing_order`."""
     kv_heads = kv.shape[2]
@@ -233,7 +233,14 @@ def attend(
 
 @kernel()
 def _attend_claimed(
-    projected: Floats, layer: Layer, kv: Floats, tokens: Tokens, order: Longs, groups: int, claims: Longs, out: Floats
+    projected: Floats,
+    layer: AttentionLayer,
+    kv: Floats,
+    tokens: Tokens,
+    order: Longs,
+    groups: int,
+    claims: Longs,
+    out: Floats,
 ) -> None:
     item = claim(claims)
     while item < groups * kv.shape[2]:

@@ -11,7 +11,7 @@ from draftline.models.kernels.cpu.simd import Floats, Ints, exp, kernel
 _ONE = np.float32(1)
 
 
-class Layer(NamedTuple):
+class DeltaNetLayer(NamedTuple):
     """As in `DeltaNetOperands`."""
 
     conv: Floats
@@ -89,7 +89,7 @@ def _advance(
 
 @kernel()
 def _run_head(
-    head: int, mixed: Floats, projected: Floats, known: int, state: Floats, layer: Layer, out: Floats
+    head: int, mixed: Floats, projected: Floats, known: int, state: Floats, layer: DeltaNetLayer, out: Floats
 ) -> None:
     _, decay_rate, decay_bias, norm, eps = layer
     (key_dim, value_dim), value_heads, channels = state.shape, len(decay_rate), mixed.shape[1]
@@ -115,7 +115,7 @@ def _run_head(
 
 @kernel(parallel=True)
 def delta_net(
-    projected: Floats, layer: Layer, history: Floats, state: Floats, sequences: Sequences, out: Floats
+    projected: Floats, layer: DeltaNetLayer, history: Floats, state: Floats, sequences: Sequences, out: Floats
 ) -> None:
     """Shapes are as in `Kernels.delta_net`."""
     conv, heads = layer.conv, len(layer.decay_rate)

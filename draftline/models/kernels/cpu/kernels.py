@@ -14,7 +14,7 @@ from torch import Tensor
 from draftline.models.architecture import AttentionSpec
 from draftline.models.batch import Batch
 from draftline.models.kernels.cpu import attention, delta_net, experts, linear, memory, rowwise
-from draftline.models.kernels.cpu.attention import Layer, Tokens
+from draftline.models.kernels.cpu.attention import AttentionLayer, Tokens
 from draftline.models.kernels.cpu.formats import checked_format
 from draftline.models.kernels.cpu.matrices import PanelMatrix
 from draftline.models.kernels.cpu.processor import PANEL
@@ -100,11 +100,11 @@ class CpuKernels(Kernels):
 
     def _attention_arguments(
         self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch
-    ) -> tuple[Floats, Layer, Floats, Tokens]:
+    ) -> tuple[Floats, AttentionLayer, Floats, Tokens]:
         spec, narrow = layer.spec, self.cache_dtype == torch.bfloat16
         norms = layer.query_norm, layer.key_norm, layer.value_norm
         query_norm, key_norm, value_norm = (_NONE if norm is None else norm.weight.numpy() for norm in norms)
-        constants = Layer(
+        constants = AttentionLayer(
             heads=spec.heads,
             query_norm=query_norm,
             key_norm=key_norm,
@@ -127,7 +127,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         out = np.empty((len(batch.owners), layer.spec.value_heads * layer.spec.value_dim), np.float32)
         weights = (tensor.numpy() for tensor in (layer.conv, layer.decay_rate, layer.decay_bias, layer.norm.weight))
-        constants = delta_net.Layer._make([*weights, layer.norm.eps])
+        constants = delta_net.DeltaNetLayer._make([*weights, layer.norm.eps])
         sequences = delta_net.Sequences(batch.owners, batch.offsets, batch.slots, batch.drafts)
         delta_net.delta_net(projected.numpy(), constants, history.numpy(), state.numpy(), sequences, out)
         return torch.from_numpy(out)

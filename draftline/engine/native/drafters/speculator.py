@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from draftline.configs import SpeculationConfig
-from draftline.decoding.drafters.economics import Rate, StepCost
-from draftline.decoding.drafters.lookup import SuffixIndex
-from draftline.decoding.drafters.mtp import MtpDrafter
-from draftline.decoding.drafters.proposal import Proposal
 from draftline.decoding.sequence import Sequence
 from draftline.decoding.strategies import Strategy
+from draftline.engine.native.drafters.economics import Rate, StepCost
+from draftline.engine.native.drafters.lookup import SuffixIndex
+from draftline.engine.native.drafters.mtp import MtpDrafter
+from draftline.engine.native.drafters.proposal import Proposal
 from draftline.models.batch import Span
 
 # Lookup's acceptance is tracked by the match's length: where each class begins, and its prior.

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftline.decoding import sampler
 from draftline.decoding.noise import streams
-from draftline.decoding.picking import sampler
-from draftline.decoding.picking.processors import apply_processors, has_processors
-from draftline.decoding.picking.query import Kind, Query
+from draftline.decoding.processors import apply_processors, has_processors
+from draftline.decoding.query import Kind, Query
 from draftline.decoding.sequence import compact_top
 from draftline.devices import upload
 from draftline.errors import RowError
@@ -26,7 +26,7 @@ _MIN_CHUNK_ROWS = 48  # fewer would spend the time reading the LM head
 def sampler_for(device: torch.device) -> ModuleType:
     if device.type != "cpu":
         return _gpu_sampler(device)
-    from draftline.decoding.picking import cpu_sampler
+    from draftline.engine.native.picking import cpu_sampler
 
     return cpu_sampler
 
@@ -37,7 +37,7 @@ def _gpu_sampler(device: torch.device) -> ModuleType:
         f"the Triton sampler cannot be used on {device}, so a slower PyTorch one will run, "
         "with which a row can depend on its batch"
     ):
-        from draftline.decoding.picking import triton_sampler
+        from draftline.engine.native.picking import triton_sampler
 
         require_triton_target(device)
         triton_sampler.check(device)
@@ -88,7 +88,7 @@ class Picker:
             scores = logits.clone() if processed else logits
             if processed:
                 apply_processors(scores, queries)
-            tokens, chosen = (part[:, None] for part in self._sampler.sample(scores, _draws(queries)))
+            tokens, chosen = (part[:, None] for part in self._sampler.sample(scores, _sampling_params(queries)))
         else:
             scores = logits - normaliser  # as in transformers, beams' processors act on log-probabilities
             apply_processors(scores, queries)
@@ -101,11 +101,11 @@ class Picker:
         return results
 
 
-def _draws(queries: list[Query]) -> sampler.Draws:
+def _sampling_params(queries: list[Query]) -> sampler.SamplingParams:
     decodings = [query.request.decoding for query in queries]
     settings = np.array([(d.temperature, d.top_k, d.top_p, d.min_p) for d in decodings], np.float64).T.copy()
     positions = [query.position + 1 - len(query.request.prompt_token_ids) for query in queries]
-    return sampler.Draws._make([*settings, streams([query.key for query in queries], positions)])
+    return sampler.SamplingParams._make([*settings, streams([query.key for query in queries], positions)])
 
 
 def _record(

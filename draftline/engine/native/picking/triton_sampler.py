@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftline.decoding import noise
-from draftline.decoding.picking import sampler
+from draftline.decoding import noise, sampler
 from draftline.devices import upload
 from draftline.errors import DraftlineError
 from draftline.models.kernels.cuda.launch import launch
@@ -27,11 +26,11 @@ def log_normaliser(logits: Tensor) -> Tensor:
     return out
 
 
-def sample(scores: Tensor, draws: sampler.Draws) -> tuple[Tensor, Tensor]:
+def sample(scores: Tensor, params: sampler.SamplingParams) -> tuple[Tensor, Tensor]:
     """As `sampler.sample`."""
     count, vocabulary = scores.shape
     tokens, logprobs = scores.new_empty(count, dtype=torch.int64), scores.new_empty(count)
-    columns = draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.streams.view(np.float64)
+    columns = params.temperature, params.top_k, params.top_p, params.min_p, params.streams.view(np.float64)
     settings = upload(np.stack(columns, axis=1), scores.device)
     launch(sample_row, (count,), scores.contiguous(), settings, tokens, logprobs, vocabulary, num_warps=16)
     return tokens, logprobs
@@ -41,10 +40,10 @@ def sample(scores: Tensor, draws: sampler.Draws) -> tuple[Tensor, Tensor]:
 def check(device: torch.device) -> None:
     """Raises unless it gives the tokens of the sampler in PyTorch, under each filter."""
     settings = np.array([(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 50, 0.9, 0), (1.2, 0, 1, 0.05)], np.float64).T.copy()
-    draws = sampler.Draws._make([*settings, noise.streams([1, 2, 3, 4], [0, 5, 6, 7])])
+    params = sampler.SamplingParams._make([*settings, noise.streams([1, 2, 3, 4], [0, 5, 6, 7])])
     scores = upload(2 * np.random.default_rng(0).standard_normal((4, 2500), np.float32), device)
-    actual = torch.stack([*sample(scores, draws), log_normaliser(scores)])
-    expected = torch.stack([*sampler.sample(scores, draws), sampler.log_normaliser(scores)])
+    actual = torch.stack([*sample(scores, params), log_normaliser(scores)])
+    expected = torch.stack([*sampler.sample(scores, params), sampler.log_normaliser(scores)])
     if not torch.allclose(actual, expected, rtol=0, atol=1e-3):
         raise DraftlineError("its draws differ from the reference's")
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import draftline
-from draftline.decoding.drafters.economics import StepCost
-from draftline.decoding.drafters.lookup import SuffixIndex
+from draftline.engine.native.drafters.economics import StepCost
+from draftline.engine.native.drafters.lookup import SuffixIndex
 from draftline.engine.native.engine import NativeEngine
 from tests.engines import assert_scores_match, make_engine, make_parts, request, run
 from tests.tiny import EOS, LOUD, make_tokenizer
@@ -33,7 +33,9 @@ VARIED = [
 def no_clock(monkeypatch):
     """Draft lengths follow the costs that a test scripts, and not how busy the machine is."""
     monkeypatch.setattr(StepCost, "observe", lambda *_: None)
-    monkeypatch.setattr("draftline.decoding.drafters.mtp.time", SimpleNamespace(perf_counter=count(step=0.5).__next__))
+    monkeypatch.setattr(
+        "draftline.engine.native.drafters.mtp.time", SimpleNamespace(perf_counter=count(step=0.5).__next__)
+    )
 
 
 def copying(text, **decoding):

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftline.decoding.picking.query import Query
+from draftline.decoding.query import Query
 from draftline.decoding.types import Request
 from draftline.devices import upload
 from draftline.errors import RowError

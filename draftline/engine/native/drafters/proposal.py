@@ -3,8 +3,8 @@
 from array import array
 from dataclasses import dataclass, field
 
-from draftline.decoding.drafters.economics import Rate
 from draftline.decoding.sequence import Sequence
+from draftline.engine.native.drafters.economics import Rate
 
 
 @dataclass(eq=False, slots=True)

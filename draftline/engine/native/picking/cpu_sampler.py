@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftline.decoding.noise import BLOCK
-from draftline.decoding.picking.sampler import Draws
+from draftline.decoding.sampler import SamplingParams
 from draftline.models.kernels.cpu.simd import Floats, exp, kernel, maximum
 
 Doubles = NDArray[np.float64]
@@ -21,9 +21,9 @@ def log_normaliser(logits: Tensor) -> Tensor:
     return torch.from_numpy(out)
 
 
-def sample(scores: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+def sample(scores: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     tokens, logprobs = np.empty(len(scores), np.int64), np.empty(len(scores), np.float32)
-    _sample_rows(scores.numpy(), *draws[:4], draws.noise(scores.shape[1]), tokens, logprobs)
+    _sample_rows(scores.numpy(), *params[:4], params.noise(scores.shape[1]), tokens, logprobs)
     return torch.from_numpy(tokens), torch.from_numpy(logprobs)
 
 

@@ -12,7 +12,7 @@ from draftline.decoding.noise import BLOCK, exponentials
 from draftline.devices import upload
 
 
-class Draws(NamedTuple):
+class SamplingParams(NamedTuple):
     """Each row's settings and stream of noise, on the host."""
 
     temperature: NDArray[np.float64]  # [R], 0 for greedy
@@ -39,27 +39,27 @@ def stable_topk(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return scores.gather(1, best), best
 
 
-def sample(scores: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+def sample(scores: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     """Tokens [R] and their log-probabilities as sampled: NaN where no token is possible. Filters keep ties."""
     device = scores.device
     best, best_tokens = scores.max(1)
     failed = torch.where(best.isfinite(), 0.0, torch.nan)
-    if not draws.temperature.any():
+    if not params.temperature.any():
         return best_tokens, failed
-    temperature, top_p, min_p = upload(np.stack([draws.temperature, draws.top_p, draws.min_p]), device)
+    temperature, top_p, min_p = upload(np.stack([params.temperature, params.top_p, params.min_p]), device)
     weights = ((scores - best[:, None]) / temperature[:, None].float().clamp(min=1e-30)).exp()  # the best is 1
-    if draws.top_k.any():
-        ranks = np.clip(draws.top_k, 1, scores.shape[1]).astype(np.int64)
+    if params.top_k.any():
+        ranks = np.clip(params.top_k, 1, scores.shape[1]).astype(np.int64)
         floors = weights.topk(int(ranks.max())).values.gather(1, upload(ranks[:, None] - 1, device))
-        weights = weights * (weights >= floors * upload(draws.top_k[:, None] > 0, device))
-    if (draws.top_p < 1).any():
+        weights = weights * (weights >= floors * upload(params.top_k[:, None] > 0, device))
+    if (params.top_p < 1).any():
         ordered = weights.sort(descending=True).values  # one launch on a GPU, where a search would take thirty
         mass = ordered.cumsum(1, dtype=torch.float64)
         last = (mass < top_p[:, None] * mass[:, -1:]).sum(1, keepdim=True)
         weights = weights * (weights >= ordered.gather(1, last) * (top_p[:, None] < 1))
     weights = weights * (weights >= min_p[:, None].float())
 
-    noise = upload(draws.noise(scores.shape[1]), device)
+    noise = upload(params.noise(scores.shape[1]), device)
     blocks = F.pad(weights, (0, -scores.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
     masses = blocks.sum(2)
     block = (masses / noise[:, BLOCK:]).argmax(1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from draftline.decoding.drafters.economics import StepCost
+from draftline.engine.native.drafters.economics import StepCost
 
 
 def test_step_cost_rises_when_steps_get_slower_and_falls_again():

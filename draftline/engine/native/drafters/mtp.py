@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from draftline.decoding.drafters.economics import Rate, StepCost
-from draftline.decoding.drafters.proposal import Proposal
-from draftline.decoding.picking.picker import sampler_for
 from draftline.devices import upload
+from draftline.engine.native.drafters.economics import Rate, StepCost
+from draftline.engine.native.drafters.proposal import Proposal
+from draftline.engine.native.picking.picker import sampler_for
 from draftline.models.batch import Span
 from draftline.models.runner import ModelRunner
 
