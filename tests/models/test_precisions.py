@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import draftline
+from draftline.models.kernels.cpu import linear
 from draftline.models.kernels.matrices import Int8Matrix
 from tests.engines import CPU, PRECISIONS, assert_scores_match, make_engine, reference_logprobs, request, run
 from tests.tiny import FAMILIES, LOUD
@@ -81,3 +82,18 @@ def test_pytorchs_integer_product_is_near_float64_and_does_not_depend_on_the_bat
     assert (whole - (x.double() @ weight.double().T + bias)).abs().max() < 0.07 * inputs**0.5
     assert all(torch.equal(matrix(x[3 : 3 + count]), whole[3 : 3 + count]) for count in (1, 16, 17, 40))
     torch.testing.assert_close(matrix.rows(torch.arange(outputs)), weight, atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("page_format", [linear.WIDENED, linear.BFLOAT16])
+def test_both_16_bit_page_layouts_keep_their_bits_across_chunks(tiny, page_format, monkeypatch):
+    """Whichever of the two this processor has no instruction for runs in generic vector code."""
+    folder, rows = tiny("llama3", loud=True), []
+    for prefill in (512, 23):
+        engine = make_engine(folder, precision="bfloat16", prefill=prefill, device=CPU)
+        monkeypatch.setattr(engine._runner.decoder.kernels, "_page_format", page_format)
+        rows.append(run(engine, *traffic()))
+    assert bits(rows[0]) == bits(rows[1])
+    candidate = rows[0][0].candidates[0]
+    expected = reference_logprobs(folder, candidate.prompt_token_ids + candidate.token_ids)
+    expected = expected[len(candidate.prompt_token_ids) - 1 : -1].gather(1, torch.tensor(candidate.token_ids)[:, None])
+    assert (expected[:, 0] - torch.tensor(candidate.token_logprobs)).abs().mean() < 0.05

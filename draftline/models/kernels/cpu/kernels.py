@@ -13,10 +13,10 @@ from torch import Tensor
 
 from draftline.models.architecture import AttentionSpec
 from draftline.models.batch import Batch
-from draftline.models.kernels.cpu import attention, delta_net, experts, linear, memory, rowwise
-from draftline.models.kernels.cpu.attention import AttentionLayer, Tokens
+from draftline.models.kernels.cpu import attention, delta_net, experts, linear, memory, pages, rowwise
 from draftline.models.kernels.cpu.formats import checked_format
 from draftline.models.kernels.cpu.matrices import PanelMatrix
+from draftline.models.kernels.cpu.pages import AttentionLayer, Tokens
 from draftline.models.kernels.cpu.processor import PANEL
 from draftline.models.kernels.cpu.simd import Floats
 from draftline.models.kernels.matrices import ExpertMatrices, Matrix
@@ -28,13 +28,16 @@ _NONE = np.empty(0, np.float32)
 
 class CpuKernels(Kernels):
     def __init__(self, dtype: torch.dtype = torch.float32, int8: bool = False) -> None:
-        super().__init__(torch.device("cpu"), torch.float32, attention.PAGE_SIZE, int8)
+        super().__init__(torch.device("cpu"), torch.float32, pages.PAGE_SIZE, int8)
         self.cache_dtype = dtype
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
         numba.set_num_threads(self._threads)
         torch.set_num_threads(self._threads)  # starting numba resets OpenMP's count to every core
         self._arena = memory.Arena()
         self._narrow_format = checked_format(int8) if int8 or dtype == torch.bfloat16 else None
+        self._page_format = linear.FLOAT32
+        if dtype == torch.bfloat16:
+            self._page_format = linear.BFLOAT16 if checked_format(False) == linear.BFLOAT16 else linear.WIDENED
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
         return PanelMatrix([weight], 1, bias, self._format(weight, exact), self._arena, self._threads)
@@ -89,12 +92,12 @@ class CpuKernels(Kernels):
             blocks[:, destination] = blocks[:, source]
 
     def store_kv(self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> None:
-        attention.store_kv(*self._attention_arguments(projected, layer, kv, batch))
+        pages.store_kv(*self._attention_arguments(projected, layer, kv, batch), self._threads)
 
     def attention(self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> Tensor:
         out = np.empty((len(batch.owners), layer.spec.heads * layer.spec.head_dim), np.float32)
         arguments = self._attention_arguments(projected, layer, kv, batch)
-        attention.store_kv(*arguments)
+        pages.store_kv(*arguments, self._threads)
         attention.attend(*arguments, batch.sharing_order, out, self._threads)
         return torch.from_numpy(out)
 
@@ -116,7 +119,7 @@ class CpuKernels(Kernels):
             window=spec.window or len(layer.rotary),
             first_position=layer.first_position,
             gated=spec.gated,
-            bfloat16=narrow,
+            format=self._page_format,
         )
         heads = projected.numpy().reshape(len(batch.owners), -1, spec.head_dim)
         tokens = Tokens(batch.block_tables, batch.owners, batch.positions)

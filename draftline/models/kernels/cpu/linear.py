@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
 from draftline.models.kernels.cpu.quantise import HEADER_BYTES, quantise
-from draftline.models.kernels.cpu.rowwise import bfloat16_bits, gelu_gate, normalise, silu_gate
+from draftline.models.kernels.cpu.rowwise import bfloat16_bits, gelu_gate, normalise, round_to_bfloat16, silu_gate
 from draftline.models.kernels.cpu.simd import Floats, Ints, claim, kernel
 from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_int8, tile_int8_pairs, tile_widened
 
@@ -55,9 +55,7 @@ def _stage(x: Floats, staging: Staging, format: int, group: int, depth: int, sta
         if format >= INT8:
             quantise(values, group, True, out)
         elif format == BFLOAT16:
-            halves = out.view(np.uint16)
-            for index in range(depth):
-                halves[index] = bfloat16_bits(values[index])
+            round_to_bfloat16(scratch, out)
         elif format == ROUNDED:
             words = out.view(np.uint32)
             for index in range(depth):
@@ -90,6 +88,8 @@ def _multiply(
     words, format, outputs, run = panels.words, panels.format, out.shape[1], claims[1]
     count, depth, stride, x_stride = words.shape[1], words.shape[2], words.strides[2], x.strides[0]
     base, items = np.int64(words.ctypes.data), len(blocks) * count
+    # A short int8 group ends often, so its float sums need registers too.
+    tile_rows = min(TILE_ROWS, 6) if format == INT8 and panels.group < 256 else TILE_ROWS
     edge = np.empty((TILE_ROWS, PANEL), np.float32)
     item = claim(claims) * run
     while item < items:
@@ -98,7 +98,7 @@ def _multiply(
         first, rows = blocks[block, 1], blocks[block, 2] - blocks[block, 1]
         b = base + (blocks[block, 0] * count + panel) * words.strides[1]
         # The tiles of this panel share out the fetching of the next.
-        tiles, following = -(-rows // TILE_ROWS), min(item, items - 1)
+        tiles, following = -(-rows // tile_rows), min(item, items - 1)
         ahead = base + (blocks[following // count, 0] * count + following % count) * words.strides[1]
         hop, column = -(-stride // tiles), panel * PANEL
         whole = column + PANEL <= outputs

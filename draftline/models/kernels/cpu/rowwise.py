@@ -70,3 +70,11 @@ def bfloat16_bits(value: float) -> np.uint16:
     bits = np.float32(value).view(np.uint32)
     rounded = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1)))
     return np.uint16(rounded >> np.uint32(16)) if value == value else np.uint16(0x7FC0)
+
+
+@kernel()
+def round_to_bfloat16(values: Floats, out: Floats) -> None:
+    """Each word of `out` gets two."""
+    halves = out.view(np.uint16)
+    for index in range(len(values)):
+        halves[index] = bfloat16_bits(values[index])

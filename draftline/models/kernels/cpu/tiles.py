@@ -139,7 +139,10 @@ def _byte_products(builder: Any, weights: Any, inputs: Any, summed: int) -> Any:
 
 def _dot_int8(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
     if VNNI:
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, weights, inputs)
+        # As assembly that no load may cross, because LLVM would start the loads early and run out of registers.
+        kind, encoding = ir.FunctionType(WORDS, [WORDS] * 3), "" if LANES == 16 else "{vex} "
+        operands = [total, weights, inputs]
+        return builder.asm(kind, f"{encoding}vpdpbusd $3, $2, $0", "=v,0,v,v,~{memory}", operands, side_effect=True)
     return builder.add(total, _byte_products(builder, weights, inputs, 4))
 
 

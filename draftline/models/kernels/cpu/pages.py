@@ -1,0 +1,118 @@
+"""The CPU's KV cache: how a page is laid out, and writing a token's keys and values to it.
+
+`kv` is [pages, 2, kv_heads, words]. A page's keys are stored [width, page_size] and its values [page_size, width],
+where width is head_dim rounded up to whole panels, so that both are ready-made matrix panels in one of `linear`'s
+formats: FLOAT32, WIDENED, or BFLOAT16, in which a word holds two neighbours along the product's depth.
+`projected` is [T, all heads, head_dim].
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import prange
+
+from draftline.models.kernels.cpu.linear import BFLOAT16, WIDENED
+from draftline.models.kernels.cpu.processor import LANES, PANEL
+from draftline.models.kernels.cpu.rowwise import bfloat16_bits, normalise
+from draftline.models.kernels.cpu.simd import Floats, Ints, kernel
+
+PAGE_SIZE = 32
+
+
+class AttentionLayer(NamedTuple):
+    """As in `AttentionOperands`. An absent norm is empty, and an absent cap is 0."""
+
+    heads: int
+    query_norm: Floats
+    key_norm: Floats
+    value_norm: Floats
+    eps: float
+    rotary: Floats
+    scale: float
+    cap: float
+    window: int
+    first_position: int
+    gated: bool
+    format: int
+
+
+class Tokens(NamedTuple):
+    """As in `Batch`."""
+
+    block_tables: Ints
+    owners: Ints
+    positions: Ints
+
+
+@kernel()
+def _copy(head: Floats, norm: Floats, eps: float, out: Floats) -> None:
+    if len(norm):
+        normalise(head, norm, eps, out)
+    else:
+        for index in range(len(head)):
+            out[index] = head[index]
+
+
+@kernel()
+def rotate(head: Floats, norm: Floats, eps: float, rotary: Floats, out: Floats) -> None:
+    _copy(head, norm, eps, out)
+    cos, sin, upper = rotary[0], rotary[1], out[rotary.shape[1] :]
+    for index in range(len(cos)):
+        low, high = out[index], upper[index]
+        out[index] = low * cos[index] - high * sin[index]
+        upper[index] = high * cos[index] + low * sin[index]
+
+
+@kernel()
+def _store_widened(key: Floats, value: Floats, keys: Floats, values: Floats, offset: int) -> None:
+    half = offset // PANEL * PANEL + 2 * (offset % LANES) + offset % PANEL // LANES
+    key_halves, words = keys.view(np.uint16)[half:], values.view(np.uint32)[offset * len(value) // 2 :]
+    for index in range(len(key)):
+        key_halves[index * PAGE_SIZE] = bfloat16_bits(key[index])
+    for panel in range(len(value) // PANEL):
+        for lane in range(LANES):
+            low, high = value[panel * PANEL + lane], value[panel * PANEL + LANES + lane]
+            words[panel * LANES + lane] = np.uint32(bfloat16_bits(high)) << 16 | bfloat16_bits(low)
+
+
+@kernel()
+def _store_pairs(key: Floats, value: Floats, keys: Floats, values: Floats, offset: int, is_last: bool) -> None:
+    key_words, halves = keys.view(np.uint32)[offset:], values.view(np.uint16)[offset // 2 * 2 * len(value) :]
+    for pair in range(len(key) // 2):
+        key_words[pair * PAGE_SIZE] = np.uint32(bfloat16_bits(key[2 * pair + 1])) << 16 | bfloat16_bits(key[2 * pair])
+    if is_last and offset % 2 == 0:  # the other half is multiplied by 0, so it must not be a leftover NaN
+        halves[: 2 * len(value)] = 0
+    for index in range(len(value)):
+        halves[2 * index + offset % 2] = bfloat16_bits(value[index])
+
+
+@kernel()
+def _store_tokens(projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, first: int, end: int) -> None:
+    kv_heads, width = kv.shape[2], -(-projected.shape[2] // PANEL) * PANEL
+    key, value = np.zeros(width, np.float32), np.zeros(width, np.float32)
+    for token in range(first, end):
+        position, owner = tokens.positions[token], tokens.owners[token]
+        page, offset = tokens.block_tables[owner, position // PAGE_SIZE], position % PAGE_SIZE
+        is_last = token + 1 == len(projected) or tokens.owners[token + 1] != owner
+        for kv_head in range(kv_heads):
+            rotate(projected[token, layer.heads + kv_head], layer.key_norm, layer.eps, layer.rotary[position], key)
+            _copy(projected[token, layer.heads + kv_heads + kv_head], layer.value_norm, layer.eps, value)
+            keys, values = kv[page, 0, kv_head], kv[page, 1, kv_head]
+            if layer.format == BFLOAT16:
+                _store_pairs(key, value, keys, values, offset, is_last)
+            elif layer.format == WIDENED:
+                _store_widened(key, value, keys, values, offset)
+            else:
+                for index in range(width):
+                    keys[index * PAGE_SIZE + offset], values[offset * width + index] = key[index], value[index]
+
+
+@kernel(parallel=True)
+def store_kv(projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, threads: int) -> None:
+    count = len(projected)
+    if count <= 2:
+        _store_tokens(projected, layer, kv, tokens, np.int64(0), count)
+    else:
+        for thread in prange(threads):
+            first, end = count * np.int64(thread) // threads, count * (np.int64(thread) + 1) // threads
+            _store_tokens(projected, layer, kv, tokens, first, end)
