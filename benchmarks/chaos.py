@@ -46,7 +46,7 @@ class Job:
 
     def __init__(self, command: list[str], output: str, log: Path) -> None:
         self.command, self.output, self.log = [*command, "--output", output], Location.parse(output), log
-        self.is_trivial = trivial.__file__ in command
+        self.kill_after_part = trivial.__file__ not in command  # the real engine does not say when it is at work
         self.start()
 
     def start(self) -> None:
@@ -112,15 +112,13 @@ class LocalS3:
 
 
 def kill_an_actor(job: Job, rng: random.Random, *, at_work: bool) -> bool:
-    """The real engine does not say when it is at work, so a new part stands for that."""
-
     def victims() -> list[psutil.Process]:
-        if not job.is_trivial:
+        if job.kill_after_part:
             return actors() if not at_work or len(job.parts()) > parts else []
         marker = "at-work" if at_work else "loaded"
         return [actor for actor in actors() if (job.log.parent / f"{marker}-{actor.pid}").exists() == at_work]
 
-    parts = len(job.parts()) if at_work and not job.is_trivial else 0
+    parts = len(job.parts()) if at_work and job.kill_after_part else 0
     if at_work:
         job.wait_for(victims)
     time.sleep(rng.uniform(0, 0.3))

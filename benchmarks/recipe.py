@@ -62,8 +62,15 @@ def write_job(folder: Path, rows: int, **sections: object) -> str:
 
 
 class RecipeJob(chaos.Job):
+    def __init__(self, command: list[str], output: str, log: Path) -> None:
+        super().__init__(command, output, log)
+        self.kill_after_part = True  # a part takes several rounds, so earlier kills would all come before the first
+
     def parts(self) -> list[str]:
-        return [name for step in STEPS for name in (self.output / step["name"]).names() if name.startswith("part-")]
+        return [name for step in STEPS for name in self.parts_of(step)]
+
+    def parts_of(self, step: dict) -> list[str]:
+        return [name for name in (self.output / step["name"]).names() if name.startswith("part-")]
 
     def finish(self) -> list[list[dict]]:
         if self.driver.wait(chaos.PATIENCE_S):
@@ -104,7 +111,7 @@ def kills(arguments: argparse.Namespace) -> None:
             output, actors = ("s3://chaos/out", 1) if storage == "s3" else (str(folder / "out"), 2)
             disturbed = start(output, f"cluster.actors={actors}", "output.rows_per_part=4")
             made = chaos.disturb(disturbed, arguments.kills, s3, 0, rng)
-            parts = len(disturbed.parts())
+            parts = " + ".join(str(len(disturbed.parts_of(step))) for step in STEPS)
             (folder / "hurry").touch()
             same = disturbed.finish() == expected
             print(
