@@ -42,7 +42,8 @@ class Pool:
 
     def actor_options(self) -> dict[str, Any]:
         """Keywords for `map_batches`, or Serve's `ray_actor_options`."""
-        environment = {"OMP_NUM_THREADS": str(self.threads)}
+        # Arrow's own allocator keeps memory for each thread, so an actor would grow over a long job.
+        environment = {"OMP_NUM_THREADS": str(self.threads), "ARROW_DEFAULT_MEMORY_POOL": "system"}
         return {"num_cpus": self.cpus, "num_gpus": self.gpus, "runtime_env": {"env_vars": environment}}
 
     def describe(self) -> str:

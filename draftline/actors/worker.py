@@ -1,6 +1,7 @@
 """The engine inside a Ray Data actor: many batches share it, and a row that keeps killing it is set aside."""
 
 import contextlib
+import gc
 import os
 import threading
 import time
@@ -27,6 +28,7 @@ _SOLO_DEATHS_TO_SET_ASIDE = 2
 _TRIAL_GROUP_ROWS = 32
 _REPORT_INTERVAL_S = 2
 _MOST_INPUT_BYTES = 64 * 2**20  # no further batch enters while those under way hold this much
+_OBJECTS_PER_COLLECTION = 50_000  # more than a part's rows make, so most are gone before the collector looks
 
 
 class Loader:
@@ -70,6 +72,7 @@ class Worker:
         self._engine = EngineThread(lambda: loader.engine(config))
         self._encoder = RowEncoder(loader.checkpoint(config), config.input)
         ray.get(ledger.loaded.remote())
+        _calm_the_collector()
         self._full_backlog = 2 * config.engine.max_sequences
         self._door = threading.Lock()  # batches enter one at a time
         self._changed = threading.Condition()
@@ -196,3 +199,10 @@ class Worker:
             )
             self._ledger.report.remote(process, effort)
             time.sleep(_REPORT_INTERVAL_S)
+
+
+def _calm_the_collector() -> None:
+    """Left alone, it keeps walking the libraries' objects and the rows under way, with the engine's thread stopped."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
