@@ -75,7 +75,7 @@ def _fetch(name: str, revision: str | None, config: str, weights: str | None) ->
 
 
 def _snapshot(name: str, revision: str | None, config: str, weights: str | None) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def cached() -> Path | None:
@@ -88,7 +88,10 @@ def _snapshot(name: str, revision: str | None, config: str, weights: str | None)
     is_long = weights == _MODEL_WEIGHTS and not ((folder := cached()) and any(folder.glob(weights)))
     try:
         with nullcontext() if is_long else disable_progress_bars():
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            # The commit is the one that the config comes from, as in transformers. A mirror's model listing may name
+            # another commit than the one whose files it serves.
+            commit = Path(hf_hub_download(name, config, revision=revision)).parent.name
+            folder = Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
     except Exception:
         if (folder := cached()) and not _lacking(name, folder, weights):
             return folder
