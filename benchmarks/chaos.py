@@ -31,7 +31,7 @@ from harness import trivial
 from moto.server import ThreadedMotoServer
 
 from draftline.actors.cluster import ray_session
-from draftline.pipelines.storage import Location
+from draftline.pipelines.store.locations import Location
 
 PATIENCE_S = 600
 SAMPLES = 2

@@ -29,8 +29,8 @@ from harness import trivial
 from scale import peak_mib
 
 from draftline.actors.cluster import ray_session
-from draftline.pipelines.output.folder import OutputFolder
-from draftline.pipelines.output.report import read_report
+from draftline.pipelines.export.status import read_report
+from draftline.pipelines.store.folder import OutputFolder
 
 ROWS_PER_KILL = 30
 DELAY_S = 0.1

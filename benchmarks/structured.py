@@ -17,8 +17,8 @@ import jsonschema
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.decoding.types import Candidate, Request
 from draftline.engine.backends import create_engine
-from draftline.engine.prompts import PromptEncoder
 from draftline.models.checkpoint import Checkpoint
+from draftline.prompts.encoder import PromptEncoder
 
 
 def closed_object(**properties: dict) -> dict:

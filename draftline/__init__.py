@@ -8,18 +8,18 @@ from draftline.errors import DraftlineError, RefusedError
 if TYPE_CHECKING:
     from draftline.configs import JobConfig
     from draftline.engine.llm import LLM
-    from draftline.pipelines.job import run_job
-    from draftline.pipelines.stage import generate
+    from draftline.pipelines.driver.run import run_job
+    from draftline.pipelines.driver.stage import generate
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["LLM", "DraftlineError", "JobConfig", "RefusedError", "generate", "run_job"]
 
 # Imported on first use, so that `--help` is quick and `LLM` needs no Ray.
 _HOMES = {
     "JobConfig": "draftline.configs",
     "LLM": "draftline.engine.llm",
-    "generate": "draftline.pipelines.stage",
-    "run_job": "draftline.pipelines.job",
+    "generate": "draftline.pipelines.driver.stage",
+    "run_job": "draftline.pipelines.driver.run",
 }
 
 

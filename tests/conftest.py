@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def ray_cluster():
 @pytest.fixture(scope="session", autouse=True)
 def _accurate_oracle():
     """PyTorch's first call of each of these can be inexact if several threads make it (pytorch/pytorch#188792)."""
-    import torch
-
+    if not (torch := sys.modules.get("torch")):  # no collected test needs it
+        return
     for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh):
         function(torch.ones(1))

@@ -20,8 +20,8 @@ import yaml
 import draftline
 from draftline.configs import JobConfig
 from draftline.errors import RefusedError
-from draftline.pipelines.shared_paths import with_absolute_paths
-from draftline.pipelines.submit import _shipment, submit_job
+from draftline.pipelines.driver.shared_paths import with_absolute_paths
+from draftline.pipelines.driver.submit import _shipment, submit_job
 from tests.processes import commands, free_port, kill_all
 from tests.relay import Relay
 
@@ -46,7 +46,7 @@ cluster.shutdown()
 WAITING_JOB = """
 import os, signal
 from draftline import cli
-from draftline.pipelines import submit
+from draftline.pipelines.driver import submit
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
 submit.local_paths = lambda config: []

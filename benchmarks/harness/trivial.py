@@ -16,7 +16,7 @@ from draftline import JobConfig, cli
 from draftline.actors.worker import Loader
 from draftline.decoding.types import Candidate, Request, Result, Update
 from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines import job
+from draftline.pipelines.driver import run as job
 
 ROOT = Path(__file__).resolve().parents[2]
 ROWS_TO_BE_AT_WORK = 8

@@ -13,14 +13,15 @@ import ray
 
 from draftline.actors.notices import forward_notices
 from draftline.actors.worker_ledger import Effort, History
-from draftline.actors.worker_rows import Row, RowEncoder, admission_order
 from draftline.configs import JobConfig
 from draftline.decoding.types import Request, Result, Update
+from draftline.engine.admission import admission_order
 from draftline.engine.backends import create_engine, require_device
 from draftline.engine.protocol import Engine
 from draftline.engine.thread import EngineDeadError, EngineThread
 from draftline.errors import DraftlineError
 from draftline.models.checkpoint import Checkpoint
+from draftline.prompts.rows import Row, RowEncoder
 
 # One death is usually a lost machine, so only the second starts a search for the culprit.
 _DEATHS_BEFORE_TRIAL = 2

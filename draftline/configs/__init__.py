@@ -2,9 +2,10 @@
 
 from draftline.configs.cluster import ClusterConfig
 from draftline.configs.decoding import DecodingConfig
-from draftline.configs.engine import EngineConfig, EngineSettings, ModelConfig, SpeculationConfig
+from draftline.configs.engine import EngineConfig, EngineSettings, SpeculationConfig
 from draftline.configs.input import InputConfig
-from draftline.configs.job import JobConfig, OutputConfig
+from draftline.configs.job import JobConfig, OutputConfig, Settings
+from draftline.configs.model import ModelConfig
 from draftline.configs.serve import ServeConfig
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "ModelConfig",
     "OutputConfig",
     "ServeConfig",
+    "Settings",
     "SpeculationConfig",
 ]

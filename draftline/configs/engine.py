@@ -1,40 +1,13 @@
 """The settings that build an engine."""
 
-import os
 import re
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from draftline.configs.limits import MAX_DRAFT_TOKENS
+from draftline.configs.model import ModelConfig
 from draftline.configs.section import Section
-
-
-class ModelConfig(Section):
-    name: str = Field(min_length=1)
-    revision: str | None = None
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantization: Literal["none", "int8"] = "none"
-    max_length: int | None = Field(None, ge=2)
-    mtp_head: str | None = None
-    adapter: str | None = Field(None, min_length=1)
-    """A PEFT LoRA: a folder, a hub id, or a hub id followed by `@revision`."""
-    config_overrides: dict[str, Any] = Field(default_factory=dict)
-
-    @field_validator("name", "mtp_head", "adapter", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    @field_validator("quantization", mode="before")
-    @classmethod
-    def _null_is_none(cls, value: Any) -> Any:
-        return "none" if value is None else value
-
-    @field_validator("config_overrides", mode="before")
-    @classmethod
-    def _null_is_empty(cls, value: Any) -> Any:
-        return {} if value is None else value
 
 
 class SpeculationConfig(Section):

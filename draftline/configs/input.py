@@ -1,5 +1,6 @@
 """Where a job's rows come from, and how each becomes a prompt."""
 
+import datetime
 import json
 import os
 from typing import Any, Literal, Self
@@ -7,10 +8,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from draftline.configs.section import Section
+from draftline.configs.seeds import SeedsConfig
 
 
 class InputConfig(Section):
     paths: list[str] = Field(default_factory=list)
+    seeds: SeedsConfig | None = None
     format: Literal["auto", "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "openai-batch"] = "auto"
     encoding: str = "auto"
     delimiter: str = "auto"
@@ -26,6 +29,8 @@ class InputConfig(Section):
     chat: bool | Literal["auto"] = "auto"
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     chat_template_kwargs_column: str | None = "chat_template_kwargs"
+    date: datetime.date | None = None
+    """The date that chat templates print. Unset, it is the UTC day on which the job began."""
     tools: list[dict[str, Any]] | None = None
     tools_column: str | None = "tools"
     final_assistant: Literal["reply", "drop", "continue"] | None = None

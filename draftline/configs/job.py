@@ -9,8 +9,9 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from draftline.configs.cluster import ClusterConfig
 from draftline.configs.decoding import DecodingConfig
-from draftline.configs.engine import EngineConfig, EngineSettings, ModelConfig, SpeculationConfig
+from draftline.configs.engine import EngineConfig, EngineSettings, SpeculationConfig
 from draftline.configs.input import InputConfig
+from draftline.configs.model import ModelConfig
 from draftline.configs.recipe import split_steps
 from draftline.configs.section import Section
 from draftline.configs.serve import ServeConfig
@@ -29,7 +30,9 @@ class OutputConfig(Section):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-class JobConfig(Section):
+class Settings(Section):
+    """One model with all that it runs under: a plain job, one step of a recipe, or an endpoint."""
+
     model: ModelConfig
     input: InputConfig = InputConfig()
     output: OutputConfig = OutputConfig()
@@ -38,7 +41,6 @@ class JobConfig(Section):
     engine: EngineConfig = EngineConfig()
     cluster: ClusterConfig = ClusterConfig()
     serve: ServeConfig = ServeConfig()
-    steps: list[StepConfig] = Field(default_factory=list, max_length=64)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -54,6 +56,23 @@ class JobConfig(Section):
             memory_share=min(1.0, gpus),
         )
 
+    @classmethod
+    def _rewrite(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(values.get("model"), str):
+            values["model"] = {"name": values["model"]}
+        # For a whole job the alias is a speculation setting, which a resume may change.
+        decoding, speculation = values.get("decoding"), values.get("speculation") or {}
+        if isinstance(decoding, Mapping) and isinstance(speculation, Mapping):
+            values["decoding"] = dict(decoding)
+            length = values["decoding"].pop("prompt_lookup_num_tokens", None)
+            if length is not None:
+                values["speculation"] = {**speculation, "prompt_lookup_num_tokens": length}
+        return values
+
+
+class JobConfig(Settings):
+    steps: list[StepConfig] = Field(default_factory=list, max_length=64)
+
     @model_validator(mode="after")
     def _steps_fit_together(self) -> Self:
         split_steps(self)
@@ -66,13 +85,4 @@ class JobConfig(Section):
             values["steps"] = steps
         if steps and isinstance(steps, list) and all(isinstance(step, Mapping) and step.get("model") for step in steps):
             values.setdefault("model", steps[0]["model"])  # no step uses it
-        if isinstance(values.get("model"), str):
-            values["model"] = {"name": values["model"]}
-        # For a whole job the alias is a speculation setting, which a resume may change.
-        decoding, speculation = values.get("decoding"), values.get("speculation") or {}
-        if isinstance(decoding, Mapping) and isinstance(speculation, Mapping):
-            values["decoding"] = dict(decoding)
-            length = values["decoding"].pop("prompt_lookup_num_tokens", None)
-            if length is not None:
-                values["speculation"] = {**speculation, "prompt_lookup_num_tokens": length}
-        return values
+        return super()._rewrite(values)

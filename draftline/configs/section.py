@@ -16,6 +16,8 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     aliases: ClassVar[dict[str, str]] = {}
+    removed: ClassVar[dict[str, str]] = {}
+    """Keys that an earlier release had, each with what to do instead."""
 
     @classmethod
     def parse(cls, values: Any) -> Self:
@@ -54,6 +56,8 @@ class Section(BaseModel):
         values = cls._rewrite(cls.resolve_aliases(values))
         known = [*cls.model_fields, *cls.aliases]
         for key in values:
+            if key in cls.removed:
+                raise RefusedError(f"the setting {key} no longer exists; {cls.removed[key]}", key)
             if key not in known:
                 shown = shortened(key, _LONGEST_KEY_SHOWN)
                 nearest = difflib.get_close_matches(shown, known, n=1, cutoff=0.5)

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from draftline.configs.engine import ModelConfig
 from draftline.configs.limits import LIMITS
+from draftline.configs.model import ModelConfig
 from draftline.configs.section import Section
 
 INPUT = "input"

@@ -5,21 +5,21 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
-from draftline.configs import DecodingConfig, JobConfig, ServeConfig
+from draftline.configs import DecodingConfig, ServeConfig, Settings
 from draftline.decoding.types import Candidate, Request, Result
 from draftline.engine.backends import ResolvedSettings
-from draftline.engine.chat.replies import ReplyParser
-from draftline.engine.chat.template import UNUSED_TOOLS_NOTE
-from draftline.engine.prompts import PromptEncoder, is_token_list
 from draftline.errors import RefusedError, RowError, shortened
 from draftline.openai_format import ApiError, Call, Vocabulary, parse_body
+from draftline.prompts.chat.replies import ReplyParser
+from draftline.prompts.chat.template import UNUSED_TOOLS_NOTE
+from draftline.prompts.encoder import PromptEncoder, is_token_list
 
 _CODE_AT_OPENAI = {"prompt_too_long": "context_length_exceeded"}
 _CALLERS_FAULT = {"invalid_row", "prompt_too_long", "request_too_large", "grammar_error"}
 
 
 class Intake:
-    def __init__(self, config: JobConfig, resolved: ResolvedSettings) -> None:
+    def __init__(self, config: Settings, resolved: ResolvedSettings) -> None:
         self.model_name = config.serve.model_name or config.model.name
         self._config = config
         self._resolved = resolved

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.decoding.types import LogitsProcessor, Request, Result, StopCondition, Update
 from draftline.engine.backends import resolve
-from draftline.engine.chat.options import ChatOptions
-from draftline.engine.chat.replies import ReplyParser
-from draftline.engine.prompts import PromptEncoder
 from draftline.engine.protocol import Engine
-from draftline.engine.records import Fields, ends_with_assistant, final_assistant_warning, read_table
 from draftline.errors import DraftlineError, RefusedError, RowError
+from draftline.prompts.chat.options import ChatOptions
+from draftline.prompts.chat.replies import ReplyParser
+from draftline.prompts.encoder import PromptEncoder
+from draftline.prompts.layouts import Fields, ends_with_assistant, final_assistant_warning, read_table
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, StrictBool
 
-from draftline.engine.chat.options import ChatOptions, definition
 from draftline.errors import RowError
 from draftline.openai_format.errors import ApiError
+from draftline.prompts.chat.options import ChatOptions, definition
 
 _ASK_FOR_PARTS = {"tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "reasoning_effort"}
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from draftline.decoding.types import Candidate, Delta, Request, Result, length_normalised
-from draftline.engine.chat.replies import ReplyParser, ReplyParts, ReplyStream
 from draftline.openai_format.logprobs import (
     Position,
     TextCursor,
@@ -19,6 +18,7 @@ from draftline.openai_format.logprobs import (
 )
 from draftline.openai_format.requests import Call
 from draftline.openai_format.vocabulary import Vocabulary
+from draftline.prompts.chat.replies import ReplyParser, ReplyParts, ReplyStream
 
 
 class Reply:

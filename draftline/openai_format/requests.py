@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Valida
 from draftline.configs import DecodingConfig
 from draftline.configs.decoding import CONSTRAINTS
 from draftline.configs.limits import MAX_TOP_LOGPROBS, check_limits
-from draftline.engine.chat.options import NO_OPTIONS, ChatOptions
-from draftline.engine.prompts import is_token_list
 from draftline.errors import RefusedError, shortened
 from draftline.openai_format.chat_fields import ChatFields
 from draftline.openai_format.errors import ApiError
+from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions
+from draftline.prompts.encoder import is_token_list
 
 COMPLETIONS_URL = "/v1/completions"
 CHAT_URL = "/v1/chat/completions"

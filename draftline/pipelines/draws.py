@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from draftline.actors.worker_rows import Row, RowEncoder
 from draftline.configs.step import UntilConfig
 from draftline.decoding.types import Request, Result
 from draftline.engine.table import results_table
-from draftline.pipelines.recipe.columns import StepColumns
 from draftline.pipelines.recipe.rows import UnitRows
 from draftline.pipelines.reuse import Stock
+from draftline.pipelines.steps.columns import StepColumns
+from draftline.prompts.rows import Row, RowEncoder
 
 _OWNER = "_owner"  # the position of a candidate's row in the unit
 _DRAFT_COUNTS = ("drafted_tokens", "accepted_tokens", "verified_steps")

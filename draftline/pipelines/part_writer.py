@@ -13,7 +13,6 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from draftline.actors.worker import Loader, Worker
-from draftline.actors.worker_rows import Row, RowEncoder
 from draftline.configs import JobConfig
 from draftline.configs.recipe import Step
 from draftline.decoding.types import Result
@@ -21,14 +20,15 @@ from draftline.engine.table import CHAT_COLUMNS
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.draws import Draws
+from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.input.staging import read_staged
-from draftline.pipelines.output.folder import OutputFolder
-from draftline.pipelines.output.manifest import Unit
-from draftline.pipelines.output.parts import Footer, Totals
-from draftline.pipelines.recipe.columns import StepColumns, carried_columns
 from draftline.pipelines.recipe.rows import StepRows, UnitRows, parent_columns
 from draftline.pipelines.reuse import OldJob, Stock
-from draftline.pipelines.storage import Location
+from draftline.pipelines.steps.columns import StepColumns, carried_columns
+from draftline.pipelines.store.folder import OutputFolder
+from draftline.pipelines.store.locations import Location
+from draftline.pipelines.store.parts import Footer, Totals
+from draftline.prompts.rows import Row, RowEncoder
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from draftline.actors.worker_rows import Row
 from draftline.configs import DecodingConfig
 from draftline.console import say
 from draftline.decoding.types import Request
-from draftline.engine.columns import find_column
-from draftline.engine.records import RecordRules
 from draftline.engine.table import RESULT_COLUMNS
 from draftline.errors import RowError
+from draftline.pipelines.driver.resume import model_differences
+from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.input.rows import batch_call
-from draftline.pipelines.output.folder import DamagedPartError, OutputFolder
-from draftline.pipelines.output.job_output import JobOutput
-from draftline.pipelines.output.manifest import Manifest, Unit
-from draftline.pipelines.output.parts import input_values
-from draftline.pipelines.resume import model_differences
+from draftline.pipelines.store.folder import DamagedPartError, OutputFolder
+from draftline.pipelines.store.job_output import JobOutput
+from draftline.pipelines.store.manifest import Manifest
+from draftline.pipelines.store.parts import input_values
+from draftline.prompts.columns import find_column
+from draftline.prompts.layouts import RecordRules
+from draftline.prompts.rows import Row
 
 # Where a sample is cut decides only whether it ended in time, and no sample depends on how many others there are.
 _NO_EFFECT_ON_TOKENS = {"n", "max_tokens", "prompt_lookup_num_tokens"}

@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 from draftline.configs import DecodingConfig, ModelConfig
-from draftline.engine.chat.options import ChatOptions
-from draftline.engine.prompts import PromptEncoder
 from draftline.models.checkpoint import Checkpoint
+from draftline.prompts.chat.options import ChatOptions
+from draftline.prompts.encoder import PromptEncoder
 from tests.chat_models import TIDE, make_model, make_tokenizer, user
 from tests.conformance.backends import needs_vllm, open_llm, oracle_for
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from draftline import cli
-from draftline.pipelines import job
+from draftline.pipelines.driver import run as job
 from tests.pipelines.engines import Trivial
 
 if __name__ == "__main__":

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 
-from draftline.actors.worker_rows import RowEncoder
 from draftline.decoding.types import Result
 from draftline.engine.backends import Hardware
 from draftline.errors import DraftlineError, RowError
-from draftline.pipelines import job, part_writer
+from draftline.pipelines import part_writer
+from draftline.pipelines.driver import run as job
+from draftline.prompts.rows import RowEncoder
 
 
 class InlineWorker:

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion
 
 import draftline
 from draftline.actors.worker import Loader
-from draftline.pipelines.output.export import export_results
+from draftline.pipelines.export.export import export_results
 from tests.chat_models import TIDE, make_model, user
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -8,7 +8,7 @@ import pytest
 
 from draftline import DraftlineError, RefusedError
 from draftline.actors import pool
-from draftline.pipelines import execute
+from draftline.pipelines.driver import execute
 from tests.pipelines.engines import Trivial
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from draftline import DraftlineError, RefusedError
-from draftline.pipelines.output.report import read_report
+from draftline.pipelines.export.status import read_report
 from tests.pipelines.engines import Trivial, expected_tokens
 from tests.processes import commands, read_each
 

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftline import DraftlineError, RefusedError
-from draftline.pipelines import job
-from draftline.pipelines.output.export import export_results
-from draftline.pipelines.output.report import read_report
+from draftline.pipelines.driver import run as job
+from draftline.pipelines.export.export import export_results
+from draftline.pipelines.export.status import read_report
 from tests.pipelines.engines import expected_tokens, write_model
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from draftline.actors.worker_ledger import Effort
-from draftline.pipelines.progress import seconds_left
+from draftline.pipelines.driver.progress import seconds_left
 
 
 def simulate(lengths, seats):

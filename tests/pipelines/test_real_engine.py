@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletion
 
 import draftline
 from draftline.actors.worker import Loader
-from draftline.pipelines.output.export import export_results
+from draftline.pipelines.export.export import export_results
 from tests.pipelines.engines import expected_tokens
 from tests.tiny import BOS
 

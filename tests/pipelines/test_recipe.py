@@ -11,11 +11,11 @@ import pytest
 from draftline import DraftlineError, JobConfig, RefusedError
 from draftline.actors.worker import Loader
 from draftline.configs.recipe import split_steps
-from draftline.pipelines.output.folder import Inventory
-from draftline.pipelines.output.parts import Footer, Totals
-from draftline.pipelines.output.report import _seconds, read_report
+from draftline.pipelines.driver.shared_paths import with_absolute_paths
+from draftline.pipelines.export.status import _seconds, read_report
 from draftline.pipelines.recipe.preview import preview_recipe
-from draftline.pipelines.shared_paths import with_absolute_paths
+from draftline.pipelines.store.folder import Inventory
+from draftline.pipelines.store.parts import Footer, Totals
 from tests.pipelines.dice import Dice, roll
 
 SOLVE = {

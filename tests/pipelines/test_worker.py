@@ -1,9 +1,9 @@
 """The worker's rules that need no cluster."""
 
 from draftline.actors.worker_ledger import Ledger
-from draftline.actors.worker_rows import admission_order
 from draftline.configs import DecodingConfig
 from draftline.decoding.types import Request
+from draftline.engine.admission import admission_order
 
 
 def test_shared_prefixes_meet_and_long_rows_start_early():

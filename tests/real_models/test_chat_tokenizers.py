@@ -6,11 +6,11 @@ import pytest
 
 from draftline.configs import DecodingConfig, ModelConfig
 from draftline.decoding.grammar import Grammars
-from draftline.engine.chat.options import ChatOptions
-from draftline.engine.chat.replies import ReplyParser
-from draftline.engine.chat.template import UNUSED_CALLS_NOTE
-from draftline.engine.prompts import PromptEncoder
 from draftline.models.checkpoint import Checkpoint
+from draftline.prompts.chat.options import ChatOptions
+from draftline.prompts.chat.replies import ReplyParser
+from draftline.prompts.chat.template import UNUSED_CALLS_NOTE
+from draftline.prompts.encoder import PromptEncoder
 from tests.chat_models import TIDE, assistant, user
 
 CALL = '{"name": "tide", "arguments": {"port": "Bergen"}}'

@@ -15,7 +15,7 @@ from ray.util.queue import Queue
 from draftline.actors.cluster import with_absolute_folders
 from draftline.actors.notices import forward_notices
 from draftline.actors.pool import Pool, plan_pool
-from draftline.configs import EngineSettings, JobConfig
+from draftline.configs import EngineSettings, Settings
 from draftline.console import say
 from draftline.endpoint.auth import key_digest
 from draftline.endpoint.completions import RETRY_AFTER_S, Completions
@@ -39,7 +39,7 @@ _METRICS_TIMEOUT_S = 10
 class Replica:
     def __init__(
         self,
-        config: JobConfig,
+        config: Settings,
         settings: EngineSettings,
         digest: bytes | None,
         create: EngineFactory,
@@ -97,15 +97,15 @@ class Replica:
 
 def build_app(settings: dict[str, Any]) -> serve.Application:
     """The builder for `serve deploy` and KubeRay's RayService. Its `args` are a settings file's sections."""
-    return plan_app(JobConfig.parse(settings))[0]
+    return plan_app(Settings.parse(settings))[0]
 
 
-def most_replicas(config: JobConfig) -> int | None:
+def most_replicas(config: Settings) -> int | None:
     return config.serve.autoscaling.max_replicas if config.serve.autoscaling else config.serve.replicas
 
 
 def plan_app(
-    config: JobConfig,
+    config: Settings,
     create: EngineFactory = create_engine,
     *,
     pool: Pool | None = None,
@@ -137,7 +137,7 @@ def plan_app(
     return deployment.bind(config, _for_replicas(config, resolved), key_digest(), create, news), resolved
 
 
-def _for_replicas(config: JobConfig, resolved: ResolvedSettings) -> EngineSettings:
+def _for_replicas(config: Settings, resolved: ResolvedSettings) -> EngineSettings:
     """A replica may start days later, in another working directory, on a kind of GPU that is not yet known."""
     model = with_absolute_folders(config.model)
     if commit := resolved.checkpoint.commit:

@@ -20,7 +20,7 @@ from draftline.actors.cluster import beside_driver, ray_session
 from draftline.actors.notices import Repeats
 from draftline.actors.pool import await_pool
 from draftline.actors.serve.deployment import most_replicas, plan_app
-from draftline.configs import JobConfig
+from draftline.configs import Settings
 from draftline.console import last_line, say
 from draftline.endpoint.auth import KEY_VARIABLE, key_digest
 from draftline.endpoint.proxy import PROXY_ENVIRONMENT
@@ -54,7 +54,7 @@ class _News:
         return failure
 
 
-def run_server(config: JobConfig, *, host: str = "127.0.0.1", port: int = 8000) -> None:
+def run_server(config: Settings, *, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Serve until SIGINT or SIGTERM, then let the requests in flight finish. Call it from the main thread."""
     address = _free_address(host, port)
     if not ipaddress.ip_address(address).is_loopback and key_digest() is None:

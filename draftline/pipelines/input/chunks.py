@@ -16,8 +16,19 @@ import pyarrow as pa
 
 from draftline.configs import InputConfig
 from draftline.console import first_line
-from draftline.engine.arrow_records import as_records, record_values
-from draftline.engine.columns import (
+from draftline.errors import RefusedError
+from draftline.pipelines.input.files import InputFile, format_by_name
+from draftline.pipelines.input.hub import is_hub_error
+from draftline.pipelines.input.readers.arrow_batches import ARROW_FILE_MAGIC, read_batches
+from draftline.pipelines.input.readers.csv_records import read_csv
+from draftline.pipelines.input.readers.json_records import read_json
+from draftline.pipelines.input.readers.record import Record
+from draftline.pipelines.input.readers.sheet_records import read_sheet
+from draftline.pipelines.input.readers.text import detect_encoding, open_text
+from draftline.pipelines.input.schema import ColumnTypes, infer_types
+from draftline.pipelines.input.staging import CHUNK_ROWS, Chunk
+from draftline.prompts.arrow_records import as_records, record_values
+from draftline.prompts.columns import (
     CONVERSATION_COLUMNS,
     find_column,
     fold,
@@ -25,18 +36,7 @@ from draftline.engine.columns import (
     id_text,
     prompt_candidates,
 )
-from draftline.errors import RefusedError
-from draftline.pipelines.input.arrow_batches import ARROW_FILE_MAGIC, read_batches
-from draftline.pipelines.input.csv_records import read_csv
-from draftline.pipelines.input.files import InputFile, format_by_name
-from draftline.pipelines.input.hub import is_hub_error
-from draftline.pipelines.input.json_records import read_json
-from draftline.pipelines.input.record import Record
-from draftline.pipelines.input.schema import ColumnTypes, infer_types
-from draftline.pipelines.input.sheet_records import read_sheet
-from draftline.pipelines.input.staging import CHUNK_ROWS, Chunk
-from draftline.pipelines.input.template import Template
-from draftline.pipelines.input.text import detect_encoding, open_text
+from draftline.prompts.template import Template
 
 CHUNK_BYTES = 8 * 2**20
 _BATCH_KEYS = {"custom_id", "url", "body"}

@@ -1,8 +1,8 @@
 """Checking a job's settings against the columns that its input has."""
 
 from draftline.configs import InputConfig
-from draftline.engine.columns import find_column, missing_column, prompt_candidates
-from draftline.pipelines.input.template import Template
+from draftline.prompts.columns import find_column, missing_column, prompt_candidates
+from draftline.prompts.template import Template
 
 _OPTIONAL_COLUMNS = ("continuation_column", "context_column", "tools_column", "chat_template_kwargs_column")
 

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from draftline.configs import InputConfig
-from draftline.engine.columns import CONTEXT_COLUMNS, ID_COLUMNS, PROMPT_COLUMNS, fold
 from draftline.errors import RefusedError
 from draftline.pipelines.input.hub import HubLocation, locate
-from draftline.pipelines.storage import Location
+from draftline.pipelines.store.locations import Location
+from draftline.prompts.columns import CONTEXT_COLUMNS, ID_COLUMNS, PROMPT_COLUMNS, fold
 
 _FORMATS = {
     **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from draftline.console import first_line
 from draftline.errors import RefusedError
-from draftline.pipelines.storage import Location, StorageError
+from draftline.pipelines.store.locations import Location, StorageError
 
 _PREFIX = "hf://"
 # A revision with slashes is percent-encoded, but for the hub's own kinds of reference.

@@ -6,14 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from draftline.actors.worker_rows import Row
-from draftline.configs import DecodingConfig, JobConfig
-from draftline.engine.arrow_records import record_values
-from draftline.engine.records import RecordRules
+from draftline.configs import DecodingConfig, Settings
 from draftline.errors import RefusedError, RowError, invalid_row
 from draftline.openai_format import Call, parse_body
 from draftline.pipelines.input.schema import conform
-from draftline.pipelines.input.template import Template
+from draftline.prompts.arrow_records import record_values
+from draftline.prompts.layouts import RecordRules
+from draftline.prompts.rows import Row
+from draftline.prompts.template import Template
 
 ARROW_FORMATS = ("parquet", "arrow", "dataset")
 
@@ -38,7 +38,7 @@ def place_name(name: str, file_format: str, line: int) -> str:
 
 
 class RowReader:
-    def __init__(self, config: JobConfig) -> None:
+    def __init__(self, config: Settings) -> None:
         self._config = config
         render = None if config.input.template is None else Template(config.input.template).render
         self.rules = RecordRules(config.input, config.decoding, render)

@@ -11,10 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from draftline.configs import DecodingConfig, JobConfig
-from draftline.engine.arrow_records import without_padding
-from draftline.engine.columns import cell, find_column, prompt_candidates
-from draftline.engine.records import as_prompt, ends_with_assistant
+from draftline.configs import DecodingConfig, Settings
 from draftline.engine.vllm.checks import decoding_gaps
 from draftline.errors import RefusedError, RowError
 from draftline.pipelines.input.chunks import FileReader
@@ -22,7 +19,10 @@ from draftline.pipelines.input.files import InputFile
 from draftline.pipelines.input.rows import ARROW_FORMATS, RowReader, batch_call, place_name, positional_id
 from draftline.pipelines.input.schema import ColumnTypes, add_types
 from draftline.pipelines.input.staging import Chunk, staged
-from draftline.pipelines.storage import Location
+from draftline.pipelines.store.locations import Location
+from draftline.prompts.arrow_records import without_padding
+from draftline.prompts.columns import cell, find_column, prompt_candidates
+from draftline.prompts.layouts import as_prompt, ends_with_assistant
 
 _REMEMBERED_SETTINGS = 1024
 _USUAL_LONGEST_OUTPUT = 32_768
@@ -37,7 +37,7 @@ _EXAMPLES = 3
 class ScanTask:
     file: InputFile
     number: int
-    config: JobConfig
+    config: Settings
     staging: Location | None
     limit: int | None = None
 
@@ -107,7 +107,7 @@ def keep_example(
     examples[kind] = min(examples.get(kind, decoding), decoding, key=rank)
 
 
-def refuse_repeated_ids(scans: Sequence[FileScan], config: JobConfig) -> None:
+def refuse_repeated_ids(scans: Sequence[FileScan], config: Settings) -> None:
     """Compares hashes, so that ten million ids take 80 MB, and rereads files only to confirm a repeat."""
     hashes = np.concatenate([np.frombuffer(scan.id_hashes, np.uint64) for scan in scans])
     hashes.sort()
@@ -132,7 +132,7 @@ def refuse_repeated_ids(scans: Sequence[FileScan], config: JobConfig) -> None:
 class _Inspector:
     """Notes what rows ask for that the plan must know. A row that is wrong is passed over: it will say so itself."""
 
-    def __init__(self, scan: FileScan, config: JobConfig) -> None:
+    def __init__(self, scan: FileScan, config: Settings) -> None:
         self._scan, self._config, self._settings = scan, config, config.engine_settings()
         self._rules = RowReader(config).rules
         self._known: dict[int, DecodingConfig] = {}
@@ -190,7 +190,7 @@ def _ids(file: InputFile, chunk: Chunk) -> Iterator[str]:
     return (own or positional_id(file.name, index) for index, own in own_ids)
 
 
-def _ids_and_lines(scan: FileScan, config: JobConfig) -> Iterator[tuple[str, int]]:
+def _ids_and_lines(scan: FileScan, config: Settings) -> Iterator[tuple[str, int]]:
     for chunk in FileReader(scan.file, config.input).chunks(scan.rows):
         yield from zip(_ids(scan.file, chunk), chunk.table["line"].to_pylist(), strict=True)
 

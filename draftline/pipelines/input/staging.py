@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from draftline.pipelines.input.schema import ColumnTypes
-from draftline.pipelines.storage import Location, StorageError
+from draftline.pipelines.store.locations import Location, StorageError
 
 CHUNK_ROWS = 1000
 _LATER_STARTS = b"draftline.later_starts"

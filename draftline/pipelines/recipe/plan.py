@@ -6,12 +6,12 @@ import pyarrow as pa
 
 from draftline.configs import JobConfig
 from draftline.configs.recipe import Step
-from draftline.engine.columns import find_column, missing_column
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines.input.template import Template
-from draftline.pipelines.recipe.columns import StepColumns, check_expressions
 from draftline.pipelines.recipe.rows import WHOLE, child_schema, fields_used, templates_of
+from draftline.pipelines.steps.columns import StepColumns, check_expressions
+from draftline.prompts.columns import find_column, missing_column
+from draftline.prompts.template import Template
 
 # Few rows draw all of `max_n`, and small parts are slow, so at worst a part may be this many times the usual size.
 _UNTIL_SLACK = 4

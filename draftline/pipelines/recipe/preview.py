@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from draftline.actors.worker_rows import RowEncoder
 from draftline.configs import JobConfig
 from draftline.configs.recipe import Step, split_steps
 from draftline.console import show
@@ -12,19 +11,21 @@ from draftline.decoding.types import Candidate, Request, Result
 from draftline.engine.table import results_table
 from draftline.errors import shortened
 from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.driver.plan import refuse_on_any_hardware
+from draftline.pipelines.driver.preview import preview_job
+from draftline.pipelines.driver.resume import find_input, refuse_changes
+from draftline.pipelines.export.status import JobReport
 from draftline.pipelines.input.chunks import FileReader
 from draftline.pipelines.input.files import find_files
 from draftline.pipelines.input.scan import scan_here
-from draftline.pipelines.output.folder import refuse_occupied
-from draftline.pipelines.output.job_output import JobOutput
-from draftline.pipelines.output.report import JobReport
-from draftline.pipelines.plan import refuse_on_any_hardware, survey_input
-from draftline.pipelines.preview import preview_job
-from draftline.pipelines.recipe.columns import StepColumns
+from draftline.pipelines.input.survey import survey_input
 from draftline.pipelines.recipe.plan import check_before_input, input_schemas, widest
 from draftline.pipelines.recipe.rows import StepRows, UnitRows
-from draftline.pipelines.resume import find_input, refuse_changes
-from draftline.pipelines.storage import Location, storage_refusals
+from draftline.pipelines.steps.columns import StepColumns
+from draftline.pipelines.store.folder import refuse_occupied
+from draftline.pipelines.store.job_output import JobOutput
+from draftline.pipelines.store.locations import Location, storage_refusals
+from draftline.prompts.rows import RowEncoder
 
 _ROWS_TRIED = 20
 _CHARACTERS_SHOWN = 2000

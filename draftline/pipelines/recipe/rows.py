@@ -9,17 +9,17 @@ import jinja2
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from draftline.actors.worker_rows import Row
 from draftline.configs.recipe import Step
 from draftline.configs.step import StepRules
-from draftline.engine.columns import fold
-from draftline.engine.records import RecordRules
 from draftline.errors import RowError, invalid_row
 from draftline.pipelines.input.rows import RowReader, Source
-from draftline.pipelines.input.template import Template
-from draftline.pipelines.output.conversation import split_conversation
-from draftline.pipelines.output.parts import input_values
-from draftline.pipelines.recipe.columns import carried_columns
+from draftline.pipelines.steps.columns import carried_columns
+from draftline.pipelines.store.parts import input_values
+from draftline.prompts.columns import fold
+from draftline.prompts.conversation import split_conversation
+from draftline.prompts.layouts import RecordRules
+from draftline.prompts.rows import Row
+from draftline.prompts.template import Template
 
 WHOLE = "*"
 _OF_A_REPLY = {"content", "tool_calls", "prompt_messages"}

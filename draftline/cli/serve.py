@@ -1,0 +1,26 @@
+"""The command that starts an endpoint."""
+
+from typing import Annotated
+
+import typer
+
+from draftline.cli.options import Assignments, Config, Model, given_settings
+
+app = typer.Typer()
+
+
+@app.command()
+def serve(
+    config: Config = None,
+    model: Model = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    assignments: Assignments = None,
+) -> None:
+    """Start an OpenAI-compatible endpoint on Ray Serve."""
+    from draftline.configs import Settings
+
+    settings = Settings.parse(given_settings(config, assignments, {"model.name": model}))
+    from draftline.actors.serve.launch import run_server
+
+    run_server(settings, host=host, port=port)

@@ -1,0 +1,1 @@
+"""Planning a job, running or resuming it, and showing its progress."""

@@ -1,0 +1,139 @@
+"""`draftline.generate`: generation as one stage of the caller's own Ray Data pipeline."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from draftline.actors.pool import await_pool, plan_pool
+from draftline.actors.worker import Loader, Worker
+from draftline.actors.worker_ledger import start_ledger
+from draftline.configs import JobConfig
+from draftline.console import say
+from draftline.engine.table import results_table
+from draftline.errors import RefusedError, invalid_row
+from draftline.pipelines.driver.execute import actor_pool
+from draftline.pipelines.driver.plan import choose, pin
+from draftline.pipelines.input.columns import check_prompt_source
+from draftline.pipelines.input.rows import RowReader, Source
+from draftline.pipelines.part_writer import log_notes
+from draftline.prompts.arrow_records import as_records, record_values
+from draftline.prompts.columns import (
+    find_column,
+    id_candidates,
+    id_text,
+    missing_column,
+    prompt_candidates,
+)
+from draftline.prompts.rows import Row, RowEncoder
+
+_REPEATS_IDS = "draftline_repeats_ids"  # a dataset hands its context on to those made from it
+_UNIQUE_ID = "_draftline_id"
+_ROWS_PER_BLOCK = 128
+_WAIT_FOR_ACTORS_S = 24 * 3600
+
+
+def generate(dataset: "ray.data.Dataset", config: JobConfig, *, _loader: Loader | None = None) -> "ray.data.Dataset":
+    """A lazy dataset with a job's output columns: one row for each candidate, or one error row, in no fixed order.
+
+    `dataset` needs an id column, since ids key the randomness. Where it holds several candidates of one row, as an
+    earlier `generate` may give, their ids become `<id>/<index>`. `input.paths` and `output.path` are not used.
+    """
+    if not isinstance(dataset, ray.data.Dataset):
+        raise RefusedError(
+            f"generate takes a Ray Dataset, not a {type(dataset).__name__}; make one with ray.data.from_items or "
+            "from_pandas, or use draftline.LLM, whose generate takes lists and frames"
+        )
+    if config.steps:
+        raise RefusedError("generate is a single stage; run a recipe's steps with run_job, or call it once for each")
+    loader = _loader or Loader()
+    # Asking for columns that Ray does not know yet would run the earlier stages. The actors check each block too.
+    columns = dataset.columns(fetch_if_missing=False)
+    if columns:
+        _source(columns, config)
+    may_repeat = _are_results(columns) if columns else dataset.context.get_config(_REPEATS_IDS, False)
+    if may_repeat and config.input.id_column in (None, "id"):
+        dataset = dataset.sort("id").map_batches(_with_unique_ids, batch_size=None, batch_format="pyarrow")
+    checkpoint = loader.checkpoint(config)
+    RowEncoder(checkpoint, config.input)
+    pool = plan_pool(config)
+    if not pool.room:
+        pool = await_pool(config)
+    if pool.room >= pool.actors and ray.cluster_resources().get("CPU", 0) - pool.actors * pool.cpus < 1:
+        pool = replace(pool, cpus=0)  # the pipeline's other stages would wait for ever for a CPU
+    choice = choose(config, [], pool.hardware)
+    say(f"Backend  {choice.backend}: {choice.reason}", pool.describe(), *(f"warning: {text}" for text in pool.warnings))
+
+    rows_per_block = config.output.rows_per_part or _ROWS_PER_BLOCK
+    results = dataset.repartition(target_num_rows_per_block=rows_per_block)
+    results.context.execution_no_progress_timeout_s = -1  # a slow model is not a stuck one
+    results.context.set_config(_REPEATS_IDS, config.decoding.n > 1 or config.decoding.strategy == "score")
+    if 1 < pool.actors <= pool.room:  # or the first to load would take every block of a small dataset
+        results.context.wait_for_min_actors_s = _WAIT_FOR_ACTORS_S
+    return results.map_batches(
+        Generate,
+        fn_constructor_args=(pin(config, checkpoint, choice), loader, start_ledger(pool.actors)),
+        batch_size=rows_per_block,
+        **actor_pool(pool, config, rows_per_block),
+    )
+
+
+class Generate:
+    def __init__(self, config: JobConfig, loader: Loader, ledger: Any) -> None:
+        self._config = config
+        self._rows = RowReader(config)
+        self._worker = Worker(config, loader, ledger)
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        source = _source(block.column_names, self._config)
+        ids = [id_text(value) for value in block[source.id_column].to_pylist()]
+        if _UNIQUE_ID in block.column_names:
+            ids = [unique or own for unique, own in zip(block[_UNIQUE_ID].to_pylist(), ids, strict=True)]
+            block = block.drop_columns(_UNIQUE_ID)
+        elif source.id_column == "id" and _are_results(block.column_names):
+            # Nothing foretold repeats, as when a row set its own `n`. Only a later candidate is sure to be one.
+            ids = [
+                f"{own}/{at}" if own and at else own for own, at in zip(ids, block["index"].to_pylist(), strict=True)
+            ]
+        records = as_records(block)
+        rows = [self._row(*each, source) for each in zip(ids, record_values(records), strict=True)]
+        # Ray keeps a task's id when it runs the task again.
+        batch = f"{ray.get_runtime_context().get_task_id()}:{rows[0].id if rows else ''}"
+        with self._worker.generating(batch, lambda: rows) as results:
+            log_notes(results)
+            return results_table(results, records)
+
+    def _row(self, row_id: str | None, record: dict[str, Any] | None, source: Source) -> Row:
+        row = Row(row_id or "", f"row {row_id!r}" if row_id else "a row", self._config.decoding)
+        if row_id is None:
+            row.error = invalid_row(f"its {source.id_column} is empty")
+        else:
+            self._rows.fill(row, record or {}, source)
+        return row
+
+
+def _source(columns: list[str], config: JobConfig) -> Source:
+    id_column = find_column(tuple(columns), id_candidates(config.input))
+    if id_column is None:
+        raise missing_column("generate needs an id column", columns, "add one named id, or set input.id_column")
+    check_prompt_source(config.input, columns)
+    return Source("the dataset", "dataset", find_column(tuple(columns), prompt_candidates(config.input)), id_column)
+
+
+def _are_results(columns: list[str]) -> bool:
+    return {"id", "index", "finish_reason"} <= set(columns)
+
+
+def _with_unique_ids(block: pa.Table) -> pa.Table:
+    """Sorting has put all the rows of one id in one block. An id that occurs once stays, and so do its results."""
+    if "index" not in block.column_names:
+        return block
+    ids = [id_text(value) for value in block["id"].to_pylist()]
+    counts = Counter(ids)
+    unique = [
+        f"{own}/{index}" if own and counts[own] > 1 else None
+        for own, index in zip(ids, block["index"].to_pylist(), strict=True)
+    ]
+    return block.append_column(_UNIQUE_ID, pa.array(unique, pa.string()))

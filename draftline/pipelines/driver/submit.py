@@ -1,0 +1,176 @@
+"""`draftline submit`: run a job on a cluster through Ray's Jobs API."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import yaml
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+
+import draftline
+from draftline.actors.cluster import environment
+from draftline.configs import JobConfig
+from draftline.console import first_line, last_line, say
+from draftline.errors import DraftlineError, RefusedError
+from draftline.pipelines.driver.shared_paths import local_paths, with_absolute_paths
+
+# The settings and the script below travel as a module, not as `working_dir`: each node unpacks that afresh, so nodes
+# that share Ray's folder would delete the driver's working directory under it.
+_PARCEL = "draftline_job"
+_ENTRYPOINT = f'IFS=:; for d in $PYTHONPATH; do [ -d "$d/{_PARCEL}" ] && break; done; sh "$d/{_PARCEL}/run.sh"'
+# `python` on a node's PATH is not Ray's own if Ray was started from an inactive venv. The raylet, which is an
+# ancestor of every job, has the right one among its arguments.
+_RUN_SCRIPT = r"""
+python= pid=$PPID
+while [ -z "$python" ] && [ "${pid:-0}" -gt 1 ]; do
+    python=$(ps -ww -o args= -p $pid 2>/dev/null | sed -n 's/.*--python_worker_command=\([^ ]*\).*/\1/p')
+    pid=$(ps -o ppid= -p $pid 2>/dev/null | tr -d ' ')
+done
+[ -x "$python" ] || python=python
+exec "$python" -m "$@" "$(dirname "$0")/job.yaml"
+"""
+_NETWORK_ERRORS = (OSError, RuntimeError, aiohttp.ClientError)
+_OUTAGE_LIMIT_S = 120
+_REFUSED, _FAILED, _INTERRUPTED = 2, 1, 130
+
+
+def submit_job(config: JobConfig, *, address: str, wait: bool = True) -> int:
+    """Ship this package and `config`, and follow the job's log. Returns its exit status, or 0 if not `wait`.
+
+    Nothing of this process's environment is sent, since a job's environment is visible to the cluster's users.
+    """
+    if not config.input.paths or not config.output.path:
+        raise RefusedError("a job needs input.paths and output.path; add them to the settings file or with --set")
+    config = with_absolute_paths(config)
+    url = _jobs_url(address)
+    with _refusals(url), _shipment(config) as runtime_env:
+        client = _connect(url)
+
+        def start(arguments: str) -> str:
+            return client.submit_job(entrypoint=f"{_ENTRYPOINT} {arguments}", runtime_env=runtime_env)
+
+        if local_paths(config):
+            _await_path_check(client, start("draftline.pipelines.driver.shared_paths"))
+        job = start("draftline.cli run")
+    say(f"Submitted {job} to {_shown(url)}")
+    if not wait:
+        print(job)
+        return 0
+    try:
+        details = _follow(client, job, lambda text: print(text, end="", flush=True))
+    except KeyboardInterrupt:
+        say(f"The job goes on. To stop it: ray job stop --address {_shown(url)} {job}")
+        return _INTERRUPTED
+    if details.status == JobStatus.SUCCEEDED:
+        return 0
+    if details.driver_exit_code in (_REFUSED, _FAILED, _INTERRUPTED):  # its log has said why
+        return details.driver_exit_code
+    say(f"{job} ended as {details.status}: {first_line(details.message)} The same command resumes it.")
+    return _INTERRUPTED if details.status == JobStatus.STOPPED else _FAILED
+
+
+def _jobs_url(address: str) -> str:
+    url = address if "://" in address else f"http://{address}"
+    if not url.startswith(("http://", "https://")):
+        raise RefusedError("--address takes the URL of Ray's dashboard, such as http://127.0.0.1:8265")
+    return url
+
+
+def _shown(url: str) -> str:
+    """`url` without any user name and password."""
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+def _connect(url: str) -> JobSubmissionClient:
+    for name in ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging"):
+        logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+    with environment({"RAY_API_SERVER_ADDRESS": url}):  # RAY_ADDRESS would win over the argument
+        return JobSubmissionClient(url)
+
+
+@contextlib.contextmanager
+def _refusals(url: str) -> Iterator[None]:
+    try:
+        yield
+    except AuthenticationError:
+        raise RefusedError(
+            f"Ray's token is missing or wrong for {_shown(url)}; put what `ray get-auth-token` prints on the head "
+            "node in RAY_AUTH_TOKEN, or set RAY_AUTH_MODE=disabled if the cluster has no token"
+        ) from None
+    except DraftlineError:
+        raise
+    except (*_NETWORK_ERRORS, KeyError, ValueError) as error:
+        cause = first_line(str(error).replace(url.rstrip("/"), _shown(url)))
+        raise RefusedError(
+            f"cannot submit to {_shown(url)} ({cause}); --address takes the URL of Ray's dashboard, usually port 8265"
+        ) from None
+
+
+@contextlib.contextmanager
+def _shipment(config: JobConfig) -> Iterator[dict[str, Any]]:
+    """The job's runtime environment. The settings go as a file, which the job's listing does not show."""
+    settings = config.model_dump(mode="json", exclude_unset=True, exclude={"cluster": {"address"}})
+    with tempfile.TemporaryDirectory() as folder:
+        parcel = Path(folder, _PARCEL)
+        parcel.mkdir()
+        # Quoted, since PyYAML would leave bare some text that YAML 1.2 reads as a number, such as 1e3.
+        (parcel / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False, default_style='"'))
+        (parcel / "run.sh").write_text(_RUN_SCRIPT)
+        yield {"py_modules": [str(parcel), os.path.dirname(draftline.__file__)], "excludes": ["__pycache__"]}
+
+
+def _await_path_check(client: JobSubmissionClient, job: str) -> None:
+    say("Checking that the cluster's nodes see the local paths")
+    log: list[str] = []
+    details = _follow(client, job, log.append)
+    if details.status == JobStatus.SUCCEEDED:
+        return
+    ending = last_line("".join(log))
+    if details.driver_exit_code == _REFUSED:
+        raise RefusedError(ending)
+    raise DraftlineError(
+        f"the cluster could not run Draftline ({ending or first_line(details.message)}); "
+        "its nodes need Draftline's dependencies installed"
+    )
+
+
+def _follow(client: JobSubmissionClient, job: str, show: Callable[[str], None]) -> JobDetails:
+    """Pass on the job's log until the job ends, reconnecting if the link drops."""
+    shown = 0
+
+    async def tail() -> None:
+        nonlocal shown
+        position = 0
+        async for text in client.tail_job_logs(job):  # always from the beginning
+            position += len(text)
+            if position > shown:
+                show(text[max(0, len(text) - (position - shown)) :])
+                shown = position
+
+    lost_at = None
+    while True:
+        with contextlib.suppress(*_NETWORK_ERRORS):
+            asyncio.run(tail())
+        try:
+            details = client.get_job_info(job)
+            if details.status.is_terminal():
+                show(client.get_job_logs(job)[shown:] if details.driver_node_id else "")
+                return details
+            lost_at = None
+        except _NETWORK_ERRORS:
+            lost_at = lost_at or time.monotonic()
+            if time.monotonic() - lost_at > _OUTAGE_LIMIT_S:
+                raise DraftlineError(
+                    f"lost touch with the cluster; {job} may still run, see `draftline status`"
+                ) from None
+        time.sleep(1)

@@ -1,0 +1,1 @@
+"""Reading a finished job: its status, exports and report."""

@@ -1,0 +1,54 @@
+"""A job's rows as the lines of an OpenAI Batch result file."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from draftline.decoding.types import Candidate, Result
+from draftline.engine.table import CANDIDATE_COLUMNS
+from draftline.models.checkpoint import Checkpoint
+from draftline.openai_format import CHAT_URL, Call, Reply, Vocabulary, parse_body
+from draftline.pipelines.input.plan import Unit
+from draftline.pipelines.input.rows import batch_call
+from draftline.pipelines.store.manifest import Manifest
+
+Line = dict[str, Any]
+
+
+class BatchLines:
+    """The same job always gives the same file."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest, self._config = manifest, manifest.config
+        self._created = int(datetime.fromisoformat(manifest.created_at).timestamp())
+        # Rows that came from no Batch file are answered as chat requests with the job's settings.
+        self._plain_call = parse_body(CHAT_URL, {"messages": [{}]}, self._config.decoding)
+
+    def of(self, unit: Unit, rows: Iterable[Line]) -> Iterator[Line]:
+        from_batch_file = self._manifest.reads_batch(unit)
+        for row_id, group in itertools.groupby(rows, lambda row: row["id"]):
+            candidates = list(group)
+            first = candidates[0]
+            key = hashlib.sha256(f"{self._manifest.job_id}{row_id}".encode()).hexdigest()[:32]
+            line = {"id": f"batch_req_{key}", "custom_id": row_id, "response": None, "error": None}
+            if first["error_code"]:
+                yield line | {"error": {"code": first["error_code"], "message": first["error_message"]}}
+                continue
+            call = batch_call(first["input"], self._config.decoding) if from_batch_file else self._plain_call
+            result = Result(
+                row_id,
+                [Candidate(**{name: row[name] for name in CANDIDATE_COLUMNS if name in row}) for row in candidates],
+            )
+            reply = Reply(call, self._config.model.name, self._vocabulary(call), key=key, created=self._created)
+            yield line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": reply.body([result])}}
+
+    def _vocabulary(self, call: Call) -> Vocabulary:
+        """Only logprobs and `echo` need the tokenizer, so most exports work without the model."""
+        return self._spellings if call.echo or call.logprobs is not None else Vocabulary(None)
+
+    @cached_property
+    def _spellings(self) -> Vocabulary:
+        return Vocabulary(Checkpoint.open(self._config.model).tokenizer)

@@ -1,0 +1,81 @@
+"""The file that `export` or `report` writes, which must never be one that the job needs."""
+
+import contextlib
+import fnmatch
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import IO
+
+from draftline.errors import RefusedError
+from draftline.pipelines.store.job_output import JobOutput
+from draftline.pipelines.store.locations import Location
+from draftline.pipelines.store.manifest import Manifest
+
+STANDARD_OUTPUT = "-"
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
+
+def refuse_target(to: str, output: JobOutput) -> None:
+    if to == STANDARD_OUTPUT:
+        return
+    target, manifest = Location.parse(to), output.folders[0].manifest
+    names = _spellings(target)
+    if _is_within(names, output.location):
+        raise RefusedError(f"{target} is inside the job's folder, which must hold only parts; export elsewhere")
+    for given in manifest.config.input.paths:
+        if given.startswith("hf://"):
+            continue
+        source = Location.parse(given)
+        if names & _spellings(source):
+            raise RefusedError(f"{target} is the job's input; export elsewhere")
+        if _is_within(names, source) or any(_matches(name, given) for name in names):
+            raise RefusedError(f"{target} is inside the job's input {given}, so it would be read too; export elsewhere")
+    if not target.on_s3 and os.path.isdir(target.path):
+        raise RefusedError(f"{target} is a folder; name a file")
+    if not target.on_s3 and os.path.isfile(target.path) and _holds_input(target, manifest):
+        raise RefusedError(f"{target} holds the job's input; export elsewhere")
+
+
+@contextlib.contextmanager
+def writing(to: str) -> Iterator[IO[bytes]]:
+    """A file appears whole or not at all. A link, a pipe or a device is written through, and stays what it is."""
+    if to == STANDARD_OUTPUT:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    target = Location.parse(to)
+    is_special = os.path.exists(target.path) and not os.path.isfile(target.path)
+    if not target.on_s3 and (is_special or target.path.startswith(_DESCRIPTORS)):
+        with target.explained("write"), open(target.path, "ab") as stream:
+            yield stream
+        return
+    with (target if target.on_s3 else target.sibling(os.path.realpath(target.path))).writing() as file:
+        yield file
+
+
+def _spellings(location: Location) -> set[str]:
+    """As named, and with links followed."""
+    return {str(location)} if location.on_s3 else {location.path, os.path.realpath(location.path)}
+
+
+def _is_within(names: set[str], folder: Location) -> bool:
+    return any(f"{name}/".startswith(f"{above.rstrip('/')}/") for name in names for above in _spellings(folder))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the glob matches the file or a folder above it. Only `**` crosses folders."""
+    if "**" in pattern:
+        return fnmatch.fnmatchcase(name, pattern.replace("**/", "*"))
+    parts, patterns = name.split("/"), pattern.split("/")
+    return len(parts) >= len(patterns) and all(map(fnmatch.fnmatchcase, parts, patterns))
+
+
+def _holds_input(target: Location, manifest: Manifest) -> bool:
+    """The input may have moved since the job ran, or have been linked into its folder."""
+    digests = {file.digest for file in manifest.plan.files if file.rows and file.size == os.path.getsize(target.path)}
+    if not digests:
+        return False
+    with target.explained("read"), open(target.path, "rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}" in digests

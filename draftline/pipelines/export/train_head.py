@@ -1,0 +1,102 @@
+"""`draftline train-head`: a job's output folder in, a head's folder out."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import rich.progress
+from rich.console import Console
+
+from draftline.configs import DecodingConfig, EngineSettings
+from draftline.console import say
+from draftline.engine.backends import resolve
+from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.store.folder import OutputFolder
+from draftline.pipelines.store.manifest import Manifest
+from draftline.training.features import Example
+from draftline.training.train import REPORT_DRAFTS, Limits, Report, ShowProgress, train_head
+
+_EPOCHS, _MINUTES, _ROWS = 6, 25.0, 50_000
+_COLUMNS = ["id", "prompt_token_ids", "token_ids", "finish_reason"]
+
+
+def train_head_from_output(
+    output: str, to: str, epochs: int | None = None, max_minutes: float | None = None, max_rows: int | None = None
+) -> Report:
+    job = OutputFolder.open(output)
+    settings = _engine_settings(job.manifest)
+    rows = sum(1 for _ in islice(_examples(job), max_rows or _ROWS))
+    if not rows:
+        raise RefusedError(f"{output} holds no generated rows; train on the output of a sampling or beam job")
+    folder = _empty_folder(to)
+    decoding = job.manifest.config.decoding
+    decoding = decoding.override({"n": 1}) if decoding.strategy == "sample" else DecodingConfig(temperature=0)
+    limits = Limits(epochs or _EPOCHS, 60 * (max_minutes or _MINUTES), rows)
+    with _progress() as progress:
+        report = train_head(settings, decoding, islice(_examples(job), rows), folder, limits, progress)
+    print(
+        f"Trained on {report.examples:,} rows for {report.epochs:g} epochs. On {report.held_out_rows} held-out rows:",
+        f"  first drafts that are the model's best token: {report.first_draft_accuracy:.0%}",
+        f"  acceptance, with {REPORT_DRAFTS} drafts a step: {report.acceptance:.0%}",
+        f"  tokens per step: {report.tokens_per_step:.2f}",
+        f"Use it with: --set model.mtp_head={to}",
+        sep="\n",
+    )
+    return report
+
+
+def _engine_settings(manifest: Manifest) -> EngineSettings:
+    """The job's model on this machine's native engine, wherever the job itself ran."""
+    model = manifest.config.model.model_copy(update={"dtype": "auto", "mtp_head": None})
+    settings = EngineSettings.parse({"model": model, "engine": {"backend": "native"}})
+    if Checkpoint.open(model).revision != manifest.model_revision:
+        raise RefusedError(f"{model.name} has changed since the job ran; restore it, or run the job again")
+    return resolve(settings).settings
+
+
+def _examples(job: OutputFolder) -> Iterator[Example]:
+    for table in job.tables(_COLUMNS):
+        for row in table.to_pylist():
+            if row["finish_reason"] in ("stop", "length"):
+                yield Example(row["id"], row["prompt_token_ids"], row["token_ids"])
+
+
+def _empty_folder(path: str) -> Path:
+    if "://" in path:
+        raise RefusedError("--to takes a local folder; copy the head elsewhere afterwards")
+    folder = Path(path).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RefusedError(f"cannot make the folder {path}: {error.strerror}") from None
+    if any(folder.iterdir()):
+        raise RefusedError(f"{path} is not empty; give --to a new folder, or remove this one")
+    return folder
+
+
+@contextmanager
+def _progress() -> Iterator[ShowProgress]:
+    """A bar on a terminal, and elsewhere a line for each tenth of a phase."""
+    columns = (
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.TimeRemainingColumn(),
+    )
+    with rich.progress.Progress(
+        *columns, console=Console(stderr=True), refresh_per_second=1, disable=not sys.stderr.isatty()
+    ) as bar:
+        tasks: dict[str, rich.progress.TaskID] = {}
+        printed: set[tuple[str, int]] = set()
+
+        def show(phase: str, done: float, note: str) -> None:
+            if phase not in tasks:
+                tasks[phase] = bar.add_task(phase, total=1)
+            bar.update(tasks[phase], completed=done, description=f"{phase}: {note}")
+            if bar.disable and (phase, int(done * 10)) not in printed:
+                printed.add((phase, int(done * 10)))
+                say(f"{phase} {min(done, 1):.0%}: {note}")
+
+        yield show

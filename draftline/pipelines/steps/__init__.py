@@ -1,0 +1,1 @@
+"""The kinds of step, and the expressions and functions that they evaluate."""

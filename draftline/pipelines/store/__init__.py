@@ -1,0 +1,1 @@
+"""An output folder: its location, its manifest and its parts."""

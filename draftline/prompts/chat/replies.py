@@ -1,0 +1,239 @@
+"""A reply's reasoning, answer and tool calls. Whole or streamed, it takes the same path, so the two agree."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+from draftline.decoding.stops import Stops, TextStream
+from draftline.decoding.types import Candidate, Request, Result, ToolCall
+from draftline.models.checkpoint import Checkpoint
+from draftline.prompts.chat.formats import BARE_CALLS, Field, ReplyFormat
+from draftline.prompts.chat.options import definition
+
+_T = TypeVar("_T")
+
+_NO_ANCHOR = {"start_anchor_pattern": r"\A"}
+_TEXT: Field = {"content": "text", "content_args": {"strip": False}}
+_DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
+
+
+@dataclass
+class ReplyParts:
+    """A reply, or what some of its tokens added to it."""
+
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class ReplyParser:
+    """Parsing takes milliseconds for each reply, so keep it off the engine's thread."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def finish(self, request: Request, result: Result) -> Result:
+        """The engine's result with its chat columns."""
+        if result.error_code:
+            return result
+        candidates = result.candidates
+        if (rules := self._rules(request)) is not None:
+            candidates = [_with_parts(candidate, rules) for candidate in candidates]
+        return _replace(result, candidates=candidates, prompt_messages=request.prompt_messages, notes=request.notes)
+
+    def stream(self, request: Request) -> "ReplyStream | None":
+        """For one candidate of `request`. None where the text is all content."""
+        rules = self._rules(request)
+        return ReplyStream(rules) if rules else None
+
+    @cached_property
+    def _format(self) -> ReplyFormat:
+        return ReplyFormat(self._checkpoint.tokenizer)
+
+    @cached_property
+    def _delimiters(self) -> frozenset[int]:
+        return self._format.special_delimiters()
+
+    def _rules(self, request: Request) -> "_Rules | None":
+        form, decoding, conversation = self._format, request.decoding, request.conversation
+        tools, choice = (conversation.tools, conversation.tool_choice) if conversation else (None, "auto")
+        if decoding.strategy == "score":
+            return None
+        fields: dict[str, Field | None]
+        anchor, prefix = _NO_ANCHOR, form.opening_of(request.prompt_token_ids)
+        if decoding.constrained:
+            # Reasoning can only come first, and what looks like a marker after it is part of the answer.
+            reasoning = form.reasoning if form.markers and not decoding.constrain_reasoning else None
+            reasoning = reasoning and {"open_pattern": rf"\A(?:{_opening(reasoning)})", "close": reasoning["close"]}
+            fields = {"reasoning": reasoning, "tool_calls": form.forced.field if choice == "forced" else None}
+            prefix = prefix if reasoning else ""
+        elif form.shipped:
+            fields = form.shipped["fields"]
+            anchor = {key: value for key, value in form.shipped.items() if key.startswith("start_anchor")}
+            prefix = form.tokenizer.backend_tokenizer.decode(request.prompt_token_ids, skip_special_tokens=False)
+        else:
+            fields = {"reasoning": form.reasoning, "tool_calls": form.calls}
+        calls = fields.get("tool_calls")
+        if choice == "none" or (calls is BARE_CALLS and not tools):
+            calls = None
+        regions = {name: _as_text(spec) for name in ("reasoning", "content") if (spec := fields.get(name))}
+        if not (regions or calls):
+            return None
+        regions = {"content": _TEXT} | regions | ({"tool_calls": _as_call_text(calls)} if calls else {})
+        stops = Stops(request, self._checkpoint, keep=self._delimiters)
+        return _Rules({**anchor, "fields": regions}, prefix, calls or {}, tools, stops, decoding.constrained)
+
+
+@dataclass(frozen=True)
+class _Rules:
+    template: dict[str, Any]
+    """Finds the regions, each as text. transformers' parser would raise on a bad call, and lose the rest."""
+    prefix: str
+    calls: Field
+    tools: list[dict[str, Any]] | None
+    stops: Stops
+    exact: bool
+    """Whether a grammar wrote the answer, so that every character of it counts."""
+
+
+class ReplyStream:
+    """One candidate's parts, as its tokens come. A tool call comes whole, once it is known to be well formed."""
+
+    def __init__(self, rules: _Rules) -> None:
+        from transformers.utils.chat_parsing import ResponseParser
+
+        self._rules = rules
+        self._parser = ResponseParser(rules.template, prefix=rules.prefix)
+        self._text_stream = TextStream(rules.stops)
+        self._tokens: list[int] = []
+        self._raw = ""
+        self._reasoning = _Joiner("\n\n", leading=r"\s+", after_marker=True)
+        markup = r"[\r\n]+" if rules.exact else r"\s*\n|\s+"  # an answer's first indent is its own
+        # The parser may have held back space that ends the prefix, and will give it as content.
+        self._content = _Joiner("\n", leading=markup, after_marker=rules.prefix[-1:].isspace())
+
+    def push(self, tokens: Sequence[int], finish_reason: str | None = None) -> ReplyParts:
+        """What these next tokens add. `finish_reason` comes with the last."""
+        self._tokens += tokens
+        stream = self._text_stream
+        text = stream.finish(self._rules.stops.text(self._tokens)) if finish_reason else stream.push(tokens)
+        self._raw += text
+        parts = ReplyParts()
+        self._take(self._parser.feed(text), parts)
+        if finish_reason:
+            self._take(self._parser.finalize()[1], parts, finish_reason)
+            parts.content += self._content.rest()
+        return parts
+
+    def _take(self, events: list[dict[str, Any]], parts: ReplyParts, finish_reason: str | None = None) -> None:
+        for event in events:
+            name, kind = event["field"], event["type"]
+            if name == "content" and kind == "region_chunk":
+                parts.content += self._content.add(event["text"])
+            elif name == "reasoning" and kind == "region_chunk":
+                parts.reasoning += self._reasoning.add(event["text"])
+            elif name == "reasoning":
+                self._reasoning.marker()
+                self._content.marker()
+            elif name == "tool_calls" and kind == "region_close":
+                self._take_call(event["value"]["opening"] + event["value"]["body"], parts, finish_reason)
+
+    def _take_call(self, written: str, parts: ReplyParts, finish_reason: str | None) -> None:
+        """A call that is malformed or cut off stays in the content, as it was written."""
+        spec = self._rules.calls
+        closed = finish_reason is None or not self._raw.endswith(written)
+        unbounded = not spec.keys() & {"close", "close_pattern"} and finish_reason == "stop"
+        whole = closed or unbounded or spec.get("content") == "json"  # JSON shows by itself whether it is whole
+        if whole and (calls := _parse_calls(written, spec, self._rules.tools)):
+            parts.tool_calls += calls
+            self._content.marker()
+        else:
+            closing = spec.get("close") if closed else None
+            parts.content += self._content.add(written + (closing if isinstance(closing, str) else ""))
+
+
+class _Joiner:
+    """Joins the stretches of one field's text. Space beside a marker is markup, and any other space is kept."""
+
+    def __init__(self, separator: str, *, leading: str, after_marker: bool = False) -> None:
+        self._separator, self._leading = separator, re.compile(leading)
+        self._after_marker = after_marker
+        self._started = False
+        self._held = ""
+
+    def marker(self) -> None:
+        self._after_marker, self._held = True, ""
+
+    def add(self, text: str) -> str:
+        if not (body := text.rstrip()):
+            self._held += text
+            return ""
+        shown, self._held = self._held + body, text[len(body) :]
+        if self._after_marker:
+            markup = self._leading.match(shown)
+            shown = (self._separator if self._started else "") + shown[markup.end() if markup else 0 :]
+        self._started, self._after_marker = True, False
+        return shown
+
+    def rest(self) -> str:
+        return "" if self._after_marker else self._held
+
+
+def _with_parts(candidate: Candidate, rules: _Rules) -> Candidate:
+    parts = ReplyStream(rules).push(candidate.token_ids, candidate.finish_reason)
+    reasoning, calls = parts.reasoning or None, parts.tool_calls or None
+    return _replace(candidate, reasoning=reasoning, content=parts.content, tool_calls=calls)
+
+
+def _replace(value: _T, **changes: Any) -> _T:
+    """`dataclasses.replace` would read the top tokens, which turns their arrays into lists."""
+    return type(value)(**vars(value) | changes)
+
+
+def _as_text(spec: Field) -> Field:
+    delimiters = {key: value for key, value in spec.items() if key in _DELIMITERS}
+    return delimiters | _TEXT | {"transform": "{content}"}  # a pattern may have named groups only with a transform
+
+
+def _as_call_text(spec: Field) -> Field:
+    closing = {key: value for key, value in spec.items() if key in ("close", "close_pattern")}
+    transform = {"opening": "{opening}", "body": "{content}"}
+    return closing | _TEXT | {"open_pattern": f"(?P<opening>{_opening(spec)})", "transform": transform}
+
+
+def _opening(spec: Field) -> str:
+    """A pattern for what opens the field."""
+    literals = spec.get("open", [])
+    literals = sorted([literals] if isinstance(literals, str) else literals, key=len, reverse=True)
+    return str(spec.get("open_pattern") or "|".join(map(re.escape, literals)))
+
+
+def _parse_calls(written: str, spec: Field, tools: list[Any] | None) -> list[ToolCall]:
+    """Empty unless every call in `written` is well formed."""
+    from transformers.utils.chat_parsing import parse_response
+
+    template = _NO_ANCHOR | {"fields": {"tool_calls": {**spec, "repeats": False}}}
+    try:
+        found = parse_response(written, template, prefix="", tools=tools)["tool_calls"]
+        calls = [_tool_call(definition(call)) for call in (found if isinstance(found, list) else [found])]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return []
+    offered = {definition(tool)["name"] for tool in tools or []}
+    # With no marker, only its name tells a call from an answer in JSON.
+    return [] if spec is BARE_CALLS and any(call["name"] not in offered for call in calls) else calls
+
+
+def _tool_call(call: Mapping[str, Any]) -> ToolCall:
+    name, arguments = call["name"], call.get("arguments", call.get("parameters"))
+    if arguments is None and call.keys() == {"name"}:
+        arguments = {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not (name and isinstance(name, str) and isinstance(arguments, Mapping)):
+        raise ValueError("not a call")
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    (name + text).encode()  # an escape may have spelled a lone surrogate, which cannot be stored
+    return ToolCall(name=name, arguments=text)

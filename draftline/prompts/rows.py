@@ -1,0 +1,57 @@
+"""A job's row on its way into the engine."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from draftline.configs import DecodingConfig, InputConfig
+from draftline.decoding.types import Request, Result
+from draftline.errors import RowError
+from draftline.models.checkpoint import Checkpoint
+from draftline.prompts.chat.options import ChatOptions
+from draftline.prompts.chat.replies import ReplyParser
+from draftline.prompts.encoder import PromptEncoder
+
+
+@dataclass(slots=True)
+class Row:
+    id: str
+    origin: str
+    """Where the user can find it, such as `a.jsonl line 3`."""
+    decoding: DecodingConfig
+    prompt: Any = None
+    continuation: Any = None
+    verbatim: bool = False
+    """Text gets no chat template, whatever `input.chat` says."""
+    error: RowError | None = None
+    chat: ChatOptions = field(default_factory=ChatOptions)
+    """The row's own, which go on top of the job's."""
+    request: Request | None = None
+    """Set if the caller has encoded the row already."""
+    nbytes: int = 0
+    """The size of its input record."""
+
+    def failed(self, code: str, message: str) -> Result:
+        return Result.failed(self.id, RowError(code, f"{self.origin}: {message}"))
+
+
+class RowEncoder:
+    def __init__(self, checkpoint: Checkpoint, config: InputConfig) -> None:
+        self._usual = PromptEncoder.of(checkpoint, config)
+        self._verbatim = PromptEncoder.of(checkpoint, config, verbatim=True)
+        self._replies = ReplyParser(checkpoint)
+
+    def encode(self, row: Row) -> Request | Result:
+        """The row's request, or its result if it is already an error."""
+        if row.error:
+            return row.failed(row.error.code, row.error.message)
+        if row.request:
+            return row.request
+        try:
+            encoder = self._verbatim if row.verbatim else self._usual
+            return encoder.request(row.id, row.prompt, row.decoding, row.continuation, row.chat)
+        except RowError as error:
+            return row.failed(error.code, error.message)
+
+    def finish(self, request: Request | None, result: Result) -> Result:
+        """The engine's result with its chat columns. `request` is None for a row that never reached the engine."""
+        return result if request is None else self._replies.finish(request, result)
