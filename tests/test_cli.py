@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from tests.pipelines.test_format import FIXTURE
 
 from draftline import cli
+from tests.pipelines.store.test_format import FIXTURE
 
 ROOT = Path(__file__).parent.parent
 

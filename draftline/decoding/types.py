@@ -50,6 +50,9 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none", "forced"] = "auto"
     """Under `none` nothing in the reply counts as a call. Under `forced` a grammar has made it one."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    continues: bool = False
+    """Whether the reply goes on writing the last message, which is then the assistant's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,20 @@ class Request:
         if self.conversation is None:
             return None
         return json.dumps(self.conversation.messages, ensure_ascii=False, default=str)
+
+    @property
+    def prompt_options(self) -> str | None:
+        """What else the chat template was given, as a JSON object. None if it was given only messages."""
+        if (given := self.conversation) is None:
+            return None
+        options = {
+            "tools": given.tools,
+            "tool_choice": None if given.tool_choice == "auto" else given.tool_choice,
+            "chat_template_kwargs": given.chat_template_kwargs,
+            "continue_final_message": given.continues,
+        }
+        options = {key: value for key, value in options.items() if value}
+        return json.dumps(options, ensure_ascii=False, default=str) if options else None
 
 
 @dataclass(frozen=True)
@@ -130,6 +147,8 @@ class Result:
     """The setting or input at fault, where one is."""
     prompt_messages: str | None = None
     """The messages given to the chat template, as JSON text."""
+    prompt_options: str | None = None
+    """Its tools and arguments, as a JSON object."""
     notes: tuple[str, ...] = ()
 
     @property

@@ -5,7 +5,6 @@ import random
 
 import jsonschema
 import pytest
-from tests.engine.test_reply_parts import FAMILIES, family
 
 from draftline.configs import DecodingConfig
 from draftline.decoding.grammar import Grammars
@@ -13,6 +12,7 @@ from draftline.engine.checks import RequestChecker
 from draftline.errors import RowError
 from draftline.prompts.chat.options import ChatOptions
 from tests.chat_models import CLOCK, TIDE, user
+from tests.prompts.test_reply_parts import FAMILIES, family
 
 PLACE = {"properties": {"at": {"$ref": "#/$defs/at"}}, "required": ["at"], "additionalProperties": False}
 MAP = {"name": "map", "parameters": PLACE | {"$defs": {"at": {"enum": ["Tromsø"]}}}}
