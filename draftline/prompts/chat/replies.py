@@ -36,13 +36,17 @@ class ReplyParser:
         self._checkpoint = checkpoint
 
     def finish(self, request: Request, result: Result) -> Result:
-        """The engine's result with its chat columns."""
+        """The engine's result with its chat columns. Any that a stored candidate already has are worked out again."""
         if result.error_code:
             return result
-        candidates = result.candidates
-        if (rules := self._rules(request)) is not None:
-            candidates = [_with_parts(candidate, rules) for candidate in candidates]
-        return _replace(result, candidates=candidates, prompt_messages=request.prompt_messages, notes=request.notes)
+        rules = self._rules(request)
+        return _replace(
+            result,
+            candidates=[_with_parts(candidate, rules) for candidate in result.candidates],
+            prompt_messages=request.prompt_messages,
+            prompt_options=request.prompt_options,
+            notes=request.notes,
+        )
 
     def stream(self, request: Request) -> "ReplyStream | None":
         """For one candidate of `request`. None where the text is all content."""
@@ -182,7 +186,9 @@ class _Joiner:
         return "" if self._after_marker else self._held
 
 
-def _with_parts(candidate: Candidate, rules: _Rules) -> Candidate:
+def _with_parts(candidate: Candidate, rules: _Rules | None) -> Candidate:
+    if rules is None:
+        return _replace(candidate, reasoning=None, content=candidate.text, tool_calls=None)
     parts = ReplyStream(rules).push(candidate.token_ids, candidate.finish_reason)
     reasoning, calls = parts.reasoning or None, parts.tool_calls or None
     return _replace(candidate, reasoning=reasoning, content=parts.content, tool_calls=calls)
