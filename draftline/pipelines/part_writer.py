@@ -21,12 +21,11 @@ from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.draws import Draws
 from draftline.pipelines.input.plan import Unit
-from draftline.pipelines.input.staging import read_staged
+from draftline.pipelines.input.source import UnitReader
 from draftline.pipelines.recipe.rows import StepRows, UnitRows, parent_columns
 from draftline.pipelines.reuse import OldJob, Stock
 from draftline.pipelines.steps.columns import StepColumns, carried_columns
 from draftline.pipelines.store.folder import OutputFolder
-from draftline.pipelines.store.locations import Location
 from draftline.pipelines.store.parts import Footer, Totals
 from draftline.prompts.rows import Row, RowEncoder
 
@@ -37,7 +36,7 @@ class Task:
 
     step: Step
     folder: OutputFolder
-    staging: Location
+    reader: UnitReader
     parent: OutputFolder | None = None
     old: OldJob | None = None
 
@@ -123,8 +122,7 @@ class StepWriter:
         task = self.task
         source = task.folder.manifest.plan.files[unit.file].source
         if not (task.parent and task.parent.manifest.step):
-            chunk = read_staged(task.staging, unit.file, unit.start, unit.rows)
-            return self._rows.from_input(source, unit.start, chunk), ""
+            return self._rows.from_input(task.reader.read(unit)), ""
         part, footer = task.parent.read_with_footer(unit, parent_columns(task.parent.manifest.step))
         return self._rows.from_parent(source, part), footer.digest
 

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftline import DraftlineError, RefusedError
-from draftline.pipelines.driver import run as job
 from draftline.pipelines.export.export import export_results
 from draftline.pipelines.export.status import read_report
 from tests.pipelines.engines import expected_tokens, write_model
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 
 def test_every_row_of_untidy_shards_is_accounted_for(bench, capsys, monkeypatch):
-    monkeypatch.setattr(job, "_BYTES_WORTH_TASKS", 0)  # read the shards in Ray tasks, as a large job does
+    monkeypatch.setattr("draftline.pipelines.input.scan._BYTES_WORTH_TASKS", 0)  # as a large job does
     carried = [1, "a", None, {}, {"k": 1}]
     bench.write("a-good.jsonl", [{"id": f"g{n}", "prompt": "hi", "meta": meta} for n, meta in enumerate(carried)])
     null_content = [{"role": "user", "content": None}]

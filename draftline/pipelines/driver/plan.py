@@ -8,7 +8,9 @@ from draftline.configs import DecodingConfig, JobConfig
 from draftline.engine.backends import Hardware, ResolvedSettings, resolve
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines.input.hub import locate, pinned
+from draftline.pipelines.input.columns import check_prompt_source
+from draftline.pipelines.input.hub import locate
+from draftline.pipelines.input.source import Input, Map, Survey, map_here
 from draftline.pipelines.store.locations import Location
 
 
@@ -31,11 +33,13 @@ def refuse_on_any_hardware(config: JobConfig) -> None:
         choose(config, [], Hardware(gpu=True))
 
 
-def pin_inputs(config: JobConfig, earlier: JobConfig | None = None) -> JobConfig:
-    """`config` with each hub dataset at one commit. A resume stays at the commits of the job's `earlier` settings."""
-    before = dict(enumerate(earlier.input.paths if earlier else []))
-    paths = [pinned(path, before.get(position)) for position, path in enumerate(config.input.paths)]
-    return config.model_copy(update={"input": config.input.model_copy(update={"paths": paths})})
+def checked_survey(
+    source: Input, config: JobConfig, limit: int | None, staging: Location | None = None, spread: Map = map_here
+) -> Survey:
+    survey = source.survey(config.decoding, limit, staging, spread)
+    if not any(file.format == "openai-batch" for file in survey.files):
+        check_prompt_source(config.input, survey.schema.names)
+    return survey
 
 
 def pin(config: JobConfig, checkpoint: Checkpoint, resolved: ResolvedSettings) -> JobConfig:

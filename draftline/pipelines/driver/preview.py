@@ -1,7 +1,5 @@
 """`draftline run --dry-run`: the plan and the first prompts. It starts no Ray, loads no weights and writes nothing."""
 
-import itertools
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from draftline.actors.pool import gpus_per_actor
@@ -11,22 +9,16 @@ from draftline.console import show
 from draftline.decoding.types import Request, Result
 from draftline.engine.backends import Hardware
 from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines.driver.plan import choose
+from draftline.pipelines.driver.plan import checked_survey, choose
 from draftline.pipelines.driver.resume import find_input, keep_resolved, refuse_changes
 from draftline.pipelines.export.status import JobReport
-from draftline.pipelines.input.chunks import FileReader
-from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.plan import Plan
 from draftline.pipelines.input.rows import RowReader
-from draftline.pipelines.input.scan import scan_here
-from draftline.pipelines.input.survey import describe_plan, survey_input
 from draftline.pipelines.store.folder import refuse_occupied
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.locations import Location, storage_refusals
-from draftline.prompts.rows import Row, RowEncoder
+from draftline.prompts.rows import RowEncoder
 
 _ROWS_COUNTED = 1000
-_BYTES_COUNTED = 16 * 2**20
 _ROWS_SHOWN = 3
 _CHARACTERS_SHOWN = 2000
 
@@ -35,7 +27,7 @@ def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
     with storage_refusals():
         location = Location.parse(config.output.path) if config.output.path else None
         output = JobOutput.find(location) if location else None
-        [step], files, skipped = find_input([Step(config)], location, output)
+        [step], files = find_input([Step(config)], location, output)
         config, folder = step.config, output.folders[0] if output else None
         if output and folder:
             refuse_changes(output, [step], files, limit)
@@ -43,16 +35,18 @@ def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
             show(JobReport.of(output, output.inventories()).describe())
         elif location:
             refuse_occupied(location)
-        survey = survey_input(config, files, limit, None, scan_here)
-        plan = folder.manifest.plan if folder else survey.plan(config, config.cluster.actors or 1)
-        rows = list(_first_rows(read_rows(config, files, plan)))
+        survey = checked_survey(files, config, limit)
+        actors, rows_per_part = config.cluster.actors or 1, config.output.rows_per_part
+        plan = folder.manifest.plan if folder else survey.plan(config.decoding, rows_per_part, actors)
+        rows = RowReader(config).read(files.first_rows(plan, _ROWS_COUNTED))
+        skipped = files.skipped
     checkpoint = Checkpoint.open(config.model)
     encoder = RowEncoder(checkpoint, config.input)
     here = Hardware.here(config.engine_settings())
     choice = choose(config, survey.decodings, replace(here, gpu=gpus_per_actor(config, here.gpu) > 0))
 
     show(f"Model    {config.model.name} ({choice.dtype}, a context of {checkpoint.max_length:,} tokens)")
-    show(f"Backend  {choice.backend}: {choice.reason}", *describe_plan(config, plan))
+    show(f"Backend  {choice.backend}: {choice.reason}", *files.describe(plan))
     for warning in [*survey.warnings, *(f"{name} is of another format, so it is skipped" for name in skipped[:5])]:
         show(f"warning: {warning}")
     encoded = [encoder.encode(row) for row in rows]
@@ -68,22 +62,6 @@ def preview_job(config: JobConfig, *, limit: int | None = None) -> None:
     for request in requests[:_ROWS_SHOWN]:
         text = checkpoint.tokenizer.decode(request.prompt_token_ids, clean_up_tokenization_spaces=False)
         show(f"\n--- {request.id} ({len(request.prompt_token_ids):,} tokens)\n{_shortened(text)}")
-
-
-def read_rows(config: JobConfig, files: Sequence[InputFile], plan: Plan) -> Iterator[Row]:
-    """The job's rows, straight from its input files."""
-    reader, schema = RowReader(config), plan.columns()
-    for file, planned in zip(files, plan.files, strict=False):
-        for chunk in FileReader(file, config.input).chunks(planned.rows):
-            yield from reader.read(planned.source, chunk.start, chunk.table, schema)[0]
-
-
-def _first_rows(rows: Iterator[Row]) -> Iterator[Row]:
-    size = 0
-    for row in itertools.islice(rows, _ROWS_COUNTED):
-        yield row
-        if (size := size + row.nbytes) > _BYTES_COUNTED:
-            return
 
 
 def _token_counts(requests: list[Request], counted: int, total: int) -> list[str]:

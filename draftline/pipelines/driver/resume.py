@@ -11,9 +11,7 @@ from draftline.configs.recipe import Step
 from draftline.decoding.noise import SAMPLER_VERSION
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines.driver.plan import pin_inputs
-from draftline.pipelines.input.files import InputFile, find_files
-from draftline.pipelines.input.plan import Plan
+from draftline.pipelines.input.source import Input
 from draftline.pipelines.store.folder import OutputFolder
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.locations import Location
@@ -25,22 +23,17 @@ _STEP_KEYS = ("parent", "history", "continuations", "columns", "keep", "until")
 _MOST_CHANGES_SHOWN = 6
 
 
-def find_input(
-    steps: Sequence[Step], location: Location | None, output: JobOutput | None
-) -> tuple[list[Step], list[InputFile], list[str]]:
+def find_input(steps: Sequence[Step], location: Location | None, output: JobOutput | None) -> tuple[list[Step], Input]:
     """The steps with any hub dataset at one commit, the files to read, and the names of those skipped."""
     manifest = output.folders[0].manifest if output else None
-    first = pin_inputs(steps[0].config, manifest.config if manifest else None)
-    files, skipped = find_files(first.input, location)
-    if manifest and manifest.format_version == 1:  # it knew no .xz
-        planned = {file.name for file in manifest.plan.files}
-        files = [file for file in files if file.name in planned or not file.name.lower().endswith(".xz")]
-    inputs = [step.config.input.model_copy(update={"paths": first.input.paths}) for step in steps]
+    first = as_begun(manifest, steps[0].config) if manifest else steps[0].config
+    source = Input.find(first.input, location, manifest.config.input if manifest else None)
+    inputs = [step.config.input.model_copy(update={"paths": source.config.paths}) for step in steps]
     configs = [step.config.model_copy(update={"input": each}) for step, each in zip(steps, inputs, strict=True)]
-    return list(map(Step.with_config, steps, configs)), files, skipped
+    return list(map(Step.with_config, steps, configs)), source
 
 
-def refuse_changes(output: JobOutput, steps: Sequence[Step], files: Sequence[InputFile], limit: int | None) -> None:
+def refuse_changes(output: JobOutput, steps: Sequence[Step], source: Input, limit: int | None) -> None:
     manifests = [folder.manifest for folder in output.folders]
     before, now = [each.name for each in manifests if each.step], [step.rules.name for step in steps if step.rules]
     if before != now:
@@ -57,7 +50,7 @@ def refuse_changes(output: JobOutput, steps: Sequence[Step], files: Sequence[Inp
             if change not in shared
         ]
         changes = [*shared, *own]
-    changes += _input_changes(manifests[0].plan, files, limit)
+    changes += source.changes(manifests[0].plan, limit)
     if changes:
         more = f"; and {len(changes) - _MOST_CHANGES_SHOWN} more" if len(changes) > _MOST_CHANGES_SHOWN else ""
         raise RefusedError(
@@ -163,24 +156,6 @@ def _setting_changes(
         old, new = (config.engine.vllm_args.get(key) for config in (before, now))
         if old != new:
             yield _changed(f"engine.vllm_args.{key}", old, new)
-
-
-def _input_changes(plan: Plan, files: Sequence[InputFile], limit: int | None) -> Iterator[str]:
-    whole_input = plan.limit is None and (limit is None or limit >= plan.rows_total)
-    if limit != plan.limit and not whole_input:
-        yield _changed("--limit", plan.limit, limit)
-        return
-    files = files if whole_input else files[: len(plan.files)]
-    before, now = [file.name for file in plan.files], [file.name for file in files]
-    if before != now:
-        yield from (f"the input file {name} is new" for name in sorted(set(now) - set(before)))
-        yield from (f"the input file {name} is gone" for name in sorted(set(before) - set(now)))
-        if set(before) == set(now):
-            yield "the input files are in another order"
-        return
-    for old, new in zip(plan.files, files, strict=True):
-        if old.size != new.size or (old.stamp != new.stamp and old.digest != new.digest()):
-            yield f"the input file {new.name} has changed"
 
 
 def _changed(name: str, old: Any, new: Any) -> str:

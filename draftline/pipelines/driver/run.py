@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 import ray
 
@@ -22,17 +23,12 @@ from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.driver.error_watch import ErrorWatch, all_failed, check_any_succeeded
 from draftline.pipelines.driver.execute import running
-from draftline.pipelines.driver.plan import choose, pin, refuse_on_any_hardware
+from draftline.pipelines.driver.plan import checked_survey, choose, pin, refuse_on_any_hardware
 from draftline.pipelines.driver.progress import JobProgress
-from draftline.pipelines.driver.resume import as_begun, find_input, keep_resolved, refuse_changes, refuse_other_sampler
+from draftline.pipelines.driver.resume import find_input, keep_resolved, refuse_changes, refuse_other_sampler
 from draftline.pipelines.driver.summary import closing_lines
 from draftline.pipelines.export.status import JobReport
-from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.plan import Plan, Unit
-from draftline.pipelines.input.ray_scan import scan_on_ray
-from draftline.pipelines.input.scan import FileScan, ScanTask, scan_here
-from draftline.pipelines.input.staging import chunk_name, chunk_numbers
-from draftline.pipelines.input.survey import Survey, describe_plan, survey_input
+from draftline.pipelines.input.source import Input, Plan, Survey, Unit
 from draftline.pipelines.part_writer import Task
 from draftline.pipelines.recipe.plan import check_before_input, input_schemas, widest
 from draftline.pipelines.reuse import OldJob
@@ -41,9 +37,6 @@ from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.locations import Location, StorageError, storage_refusals
 from draftline.pipelines.store.manifest import FORMAT_VERSION, Manifest, library_versions, storable_settings
 from draftline.prompts.rows import RowEncoder
-
-# Below this, the driver reads the input before Ray could have started, and refuses a bad one sooner.
-_BYTES_WORTH_TASKS = 64 * 2**20
 
 
 def run_job(
@@ -130,27 +123,30 @@ class _Job:
             raise RefusedError("--reuse names this job's own folder; give the new job another --output")
         return JobOutput(step.location, (step,)) if step else old
 
-    def _open(self) -> tuple[JobOutput, list[InputFile]]:
+    def _open(self) -> tuple[JobOutput, Input]:
         output = JobOutput.find(self._location)
-        self._steps, files, skipped = find_input(self._steps, self._location, output)
-        if skipped:
+        self._steps, files = find_input(self._steps, self._location, output)
+        self._input = files
+        if skipped := files.skipped:
             say(f"Skipping {len(skipped):,} file(s) of another format, such as {skipped[0]}")
         output = output or self._create(files)
         if not self._is_new:
             refuse_changes(output, self._steps, files, self._limit)
         return output, files
 
-    def _create(self, files: Sequence[InputFile]) -> JobOutput:
+    def _create(self, files: Input) -> JobOutput:
         refuse_occupied(self._location)
         checkpoints = [self._checked_model(step) for step in self._steps]
         check_before_input(self._steps, checkpoints)
         ids = [uuid.uuid4().hex for _ in self._steps]
         existed = self._location.exists()
         try:
-            survey = survey_input(self._first, files, self._limit, staging_of(self._location, ids[0]), self._scan)
+            survey = checked_survey(files, self._first, self._limit, staging_of(self._location, ids[0]), self._map)
             schemas = input_schemas(self._steps, survey.schema)
             pools = [self._pool(step) for step in self._steps]
-            plan = survey.plan(widest(self._steps), max(pool.actors for pool in pools))
+            plan = survey.plan(
+                widest(self._steps).decoding, self._first.output.rows_per_part, max(pool.actors for pool in pools)
+            )
             manifests = [
                 _manifest(step, job_id, checkpoint, pool, survey, plan.with_columns(schema))
                 for step, job_id, checkpoint, pool, schema in zip(
@@ -178,7 +174,7 @@ class _Job:
     def _prepare(
         self,
         output: JobOutput,
-        files: Sequence[InputFile],
+        files: Input,
         inventories: Sequence[Inventory],
         retry: bool,
         old: JobOutput | None,
@@ -197,7 +193,7 @@ class _Job:
             task = Task(
                 step=self._resolved(step, folder),
                 folder=folder,
-                staging=output.staging,
+                reader=files.reader(folder.manifest.plan, output.staging),
                 parent=output.step(parent) if parent else None,
                 old=OldJob.choose(old, folder.manifest) if old else None,
             )
@@ -206,7 +202,7 @@ class _Job:
             output.make_step_folders()
             (output.staging / "writable").write(b"")
             reading = {unit for work in works.values() if not work.task.parent for unit in work.units}
-            self._stage_again(output, files, reading)
+            files.stage_again(output.folders[0].manifest.plan, reading, output.staging, self._map)
         return list(works.values())
 
     def _resolved(self, step: Step, folder: OutputFolder) -> Step:
@@ -259,40 +255,14 @@ class _Job:
             *([f"Steps    {', '.join(task.folder.manifest.name for task in tasks)}"] if manifest.step else []),
             f"Model    {config.model.name} ({config.model.dtype})",
             f"Backend  {config.engine.backend}: {manifest.backend_reason}",
-            *([] if manifest.path else describe_plan(config, manifest.plan)),
+            *([] if manifest.path else self._input.describe(manifest.plan)),
             pool.describe(),
             *([] if self._is_new else [f"Resuming with {parts:,} part(s) to run"]),
         )
 
-    def _stage_again(self, output: JobOutput, files: Sequence[InputFile], units: Iterable[Unit]) -> None:
-        """Staged input is only a cache: a finished job deletes it, and so may the user."""
-        staged, manifest = set(output.staging.names()), output.folders[0].manifest
-        lacking = sorted(
-            {
-                unit.file
-                for unit in units
-                if any(chunk_name(unit.file, number) not in staged for number in chunk_numbers(unit.start, unit.rows))
-            }
-        )
-        config, plan = as_begun(manifest, self._first), manifest.plan
-        # Without a limit, each file is read to its end, in case it now reads as more rows than it did.
-        tasks = [ScanTask(files[at], at, config, output.staging, plan.limit and plan.files[at].rows) for at in lacking]
-        for at, scan in zip(lacking, self._scan(tasks), strict=True):
-            if scan.rows != plan.files[at].rows:
-                discard_staging(self._location, manifest.job_id)
-                raise RefusedError(
-                    f"{scan.file.name} now reads as {scan.rows:,} rows, but as {plan.files[at].rows:,} when the job "
-                    "began with another version of Draftline; start the job again in another folder"
-                )
-
-    def _scan(self, tasks: Sequence[ScanTask]) -> list[FileScan]:
-        size = sum(task.file.size for task in tasks)
-        if size > _BYTES_WORTH_TASKS:
-            say(f"Reading {size / 2**20:,.0f} MiB of input")
-        if len(tasks) < 2 or size <= _BYTES_WORTH_TASKS:
-            return list(scan_here(tasks))
+    def _map(self, function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
         self._connect()
-        return scan_on_ray(tasks)
+        return map(function, items) if local else ray.get([ray.remote(function).remote(item) for item in items])
 
     def _pool(self, step: Step) -> Pool:
         self._connect()

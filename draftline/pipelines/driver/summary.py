@@ -1,32 +1,22 @@
 """What a run prints after its report: a few rows, and after `--limit` how long the whole input would take."""
 
-import contextlib
 import textwrap
 from collections.abc import Iterator, Sequence
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from draftline.configs import InputConfig
-from draftline.errors import DraftlineError
 from draftline.pipelines.export.status import JobReport, duration
-from draftline.pipelines.input.chunks import FileReader
-from draftline.pipelines.input.files import InputFile
+from draftline.pipelines.input.source import Input
 from draftline.pipelines.store.folder import Inventory, OutputFolder
 from draftline.pipelines.store.job_output import JobOutput
 
 _SAMPLE_ROWS = 3
-_BYTES_WORTH_COUNTING = 8 * 2**20
-_SAMPLED_BYTES = 4 * 2**20
-_LINE_FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv")
 
 
 def closing_lines(
-    output: JobOutput, inventories: Sequence[Inventory], report: JobReport, files: Sequence[InputFile]
+    output: JobOutput, inventories: Sequence[Inventory], report: JobReport, source: Input
 ) -> Iterator[str]:
     manifest = output.folders[0].manifest
     if manifest.plan.limit and report.seconds and report.rows_done and not report.reused_candidates:
-        yield from _projection(report, _count_rows(files, manifest.config.input))
+        yield from _projection(report, source.count_rows())
     steps = list(zip(output.folders, inventories, strict=True))
     writing = [step for step in steps if step[0].manifest.config.decoding.strategy != "score"]
     yield from _samples(*(writing or steps)[-1])
@@ -55,21 +45,3 @@ def _projection(report: JobReport, rows: int | None) -> Iterator[str]:
         yield f"  in full  at this rate, the whole input would take about {duration(each * 10**6)} a million rows"
     elif rows > report.rows_done:
         yield f"  in full  at this rate, the whole input would take about {duration(each * rows)} ({rows:,} rows)"
-
-
-def _count_rows(files: Sequence[InputFile], config: InputConfig) -> int | None:
-    """Exact for a small input. A large one is estimated, or None, since reading it would outlast the trial run."""
-    with contextlib.suppress(DraftlineError, OSError, pa.ArrowException):  # in a part that the job never read
-        if sum(file.size for file in files) <= _BYTES_WORTH_COUNTING:
-            return sum(len(chunk.table) for file in files for chunk in FileReader(file, config).chunks())
-        largest = max(files, key=lambda file: file.size)
-        with largest.location.explained("read"), largest.location.fs.open(largest.location.path, "rb") as stream:
-            head = stream.read(_SAMPLED_BYTES)
-            if head.startswith(b"PAR1"):
-                rows_per_byte = pq.read_metadata(stream).num_rows / largest.size
-            elif largest.name.lower().endswith(_LINE_FORMATS):
-                rows_per_byte = head.count(b"\n") / len(head)
-            else:
-                return None
-        return round(rows_per_byte * sum(file.size for file in files))
-    return None

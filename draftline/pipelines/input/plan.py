@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from pydantic import BaseModel, PositiveInt
 
-from draftline.pipelines.input.rows import Source
+from draftline.pipelines.input.rows import BATCH, Source
 
 
 class PlannedFile(BaseModel, frozen=True):
@@ -23,6 +23,8 @@ class PlannedFile(BaseModel, frozen=True):
     context_column: str | None = None
     cuts: list[int] = []
     """The rows at which a part starts early, so that long rows make no large part."""
+    shares_part: bool = False
+    """Whether all its rows go into the last part of the files before it."""
 
     @property
     def source(self) -> Source:
@@ -30,7 +32,7 @@ class PlannedFile(BaseModel, frozen=True):
 
 
 class Unit(NamedTuple):
-    """A range of one file's rows. It becomes one part."""
+    """Consecutive rows that become one part. They begin at row `start` of a file, and may run on into later files."""
 
     number: int
     file: int
@@ -40,6 +42,14 @@ class Unit(NamedTuple):
     @property
     def part_name(self) -> str:
         return f"part-{self.number:06d}.parquet"
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one file."""
+
+    file: int
+    start: int
+    rows: int
 
 
 class Plan(BaseModel, frozen=True):
@@ -53,12 +63,27 @@ class Plan(BaseModel, frozen=True):
     """Of an input row, on average."""
 
     def units(self) -> Iterator[Unit]:
-        number = 0
+        units: list[Unit] = []
         for position, file in enumerate(self.files):
+            if file.shares_part:
+                units[-1] = units[-1]._replace(rows=units[-1].rows + file.rows)
+                continue
             for first, end in itertools.pairwise([0, *file.cuts, file.rows]):
                 for start in range(first, end, self.rows_per_part):
-                    yield Unit(number, position, start, min(self.rows_per_part, end - start))
-                    number += 1
+                    units.append(Unit(len(units), position, start, min(self.rows_per_part, end - start)))
+        return iter(units)
+
+    def spans(self, unit: Unit) -> Iterator[Span]:
+        """The unit's rows, file by file."""
+        file, start, left = unit.file, unit.start, unit.rows
+        while left:
+            if rows := min(left, self.files[file].rows - start):
+                yield Span(file, start, rows)
+            file, start, left = file + 1, 0, left - rows
+
+    def has_batch_requests(self, unit: Unit) -> bool:
+        """Whether the unit's rows are OpenAI Batch requests. Either all of them are, or none is."""
+        return self.files[unit.file].format == BATCH
 
     def columns(self) -> pa.Schema:
         return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.input_schema)))

@@ -1,14 +1,14 @@
-"""Turning records into rows for the engine, and into the output's `input` column."""
+"""The input's rows, as every step gets them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from draftline.configs import DecodingConfig, Settings
-from draftline.errors import RefusedError, RowError, invalid_row
-from draftline.openai_format import Call, parse_body
+from draftline.configs import Settings
+from draftline.errors import RowError, invalid_row
+from draftline.openai_format import batch_call
 from draftline.pipelines.input.schema import conform
 from draftline.prompts.arrow_records import record_values
 from draftline.prompts.layouts import RecordRules
@@ -16,6 +16,7 @@ from draftline.prompts.rows import Row
 from draftline.prompts.template import Template
 
 ARROW_FORMATS = ("parquet", "arrow", "dataset")
+BATCH = "openai-batch"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,60 @@ class Source:
     format: str
     prompt_column: str | None
     id_column: str | None
+
+    @property
+    def from_arrow(self) -> bool:
+        """Whether its structs hold nulls for the keys that only other rows have."""
+        return self.format in ARROW_FORMATS
+
+
+@dataclass(frozen=True)
+class SourceRows:
+    """Some consecutive rows of the input. Every field has one item for each row."""
+
+    ids: pa.Array
+    inputs: pa.StructArray
+    """The output's `input` column, in the types that the whole job uses."""
+    origins: Sequence[str]
+    """Where the user can find each row, such as `a.jsonl line 3`."""
+    errors: Sequence[str | None]
+    """Why a row cannot be used: its record is unreadable, or its id is empty."""
+    sources: Sequence[Source]
+    _raw: Sequence[pa.Array]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def records(self) -> list[dict[str, Any] | None]:
+        """The values as the file has them, whatever other rows hold. None for an unreadable record."""
+        return [record for piece in self._raw for record in record_values(piece)]
+
+    @classmethod
+    def of(cls, source: Source, start: int, chunk: pa.Table, schema: pa.Schema) -> "SourceRows":
+        """The rows of a chunk that begins at the file's record number `start`."""
+        records, own_ids = chunk["record"].combine_chunks(), chunk["id"].to_pylist()
+        ids = [own or positional_id(source.name, index) for index, own in enumerate(own_ids, start)]
+        no_id = source.id_column and f"its {source.id_column} is empty, or is neither text nor a number"
+        errors = [
+            error or (None if own else no_id) for own, error in zip(own_ids, chunk["error"].to_pylist(), strict=True)
+        ]
+        origins = [place_name(source.name, source.format, line) for line in chunk["line"].to_pylist()]
+        inputs = _input_column(records, schema)
+        return cls(pa.array(ids, pa.string()), inputs, origins, errors, [source] * len(ids), [records])
+
+    @classmethod
+    def join(cls, pieces: Iterable["SourceRows"]) -> "SourceRows":
+        pieces = list(pieces)
+        if len(pieces) == 1:
+            return pieces[0]
+        return cls(
+            pa.concat_arrays([piece.ids for piece in pieces]),
+            pa.concat_arrays([piece.inputs for piece in pieces]),
+            [origin for piece in pieces for origin in piece.origins],
+            [error for piece in pieces for error in piece.errors],
+            [source for piece in pieces for source in piece.sources],
+            [raw for piece in pieces for raw in piece._raw],
+        )
 
 
 def positional_id(name: str, index: int) -> str:
@@ -43,22 +98,17 @@ class RowReader:
         render = None if config.input.template is None else Template(config.input.template).render
         self.rules = RecordRules(config.input, config.decoding, render)
 
-    def read(self, source: Source, start: int, chunk: pa.Table, schema: pa.Schema) -> tuple[list[Row], pa.StructArray]:
-        """The rows of `chunk`, which starts at the file's record number `start`, and their `input` column."""
-        records = chunk["record"].combine_chunks()
-        values = record_values(records)
-        rows, row_bytes = [], records.nbytes // max(1, len(records))
-        columns = zip(*(chunk[name].to_pylist() for name in ("id", "line", "error")), values, strict=True)
-        for index, (own_id, line, error, record) in enumerate(columns, start):
-            origin = place_name(source.name, source.format, line)
-            row = Row(own_id or positional_id(source.name, index), origin, self._config.decoding)
-            row.nbytes = row_bytes
-            if record is None or (source.id_column and not own_id):
-                row.error = invalid_row(error or f"its {source.id_column} is empty, or is neither text nor a number")
+    def read(self, given: SourceRows) -> list[Row]:
+        rows, row_bytes = [], given.inputs.nbytes // max(1, len(given))
+        columns = zip(given.ids.to_pylist(), given.origins, given.errors, given.sources, given.records(), strict=True)
+        for row_id, origin, error, source, record in columns:
+            row = Row(row_id, origin, self._config.decoding, nbytes=row_bytes)
+            if error:
+                row.error = invalid_row(error)
             else:
-                self.fill(row, record, source)
+                self.fill(row, record or {}, source)
             rows.append(row)
-        return rows, _input_column(records, values, schema)
+        return rows
 
     def fill(self, row: Row, record: Mapping[str, Any], source: Source) -> None:
         """Give `row` its prompt and settings, or its error."""
@@ -76,21 +126,9 @@ class RowReader:
             row.chat, row.verbatim = call.options, not call.chat
 
 
-def batch_call(record: Mapping[str, Any], base: DecodingConfig) -> Call:
-    """One line of an OpenAI Batch request file. Raises `RowError`."""
-    if str(record.get("method") or "POST").upper() != "POST":
-        raise invalid_row("the method must be POST")
-    try:
-        call = parse_body(str(record.get("url")), record.get("body"), base)
-    except RefusedError as error:
-        raise RowError.invalid(error) from None
-    if len(call.prompts) != 1:
-        raise invalid_row("a Batch request takes one prompt; give each its own line")
-    return call
-
-
-def _input_column(records: pa.Array, values: list[dict[str, Any] | None], schema: pa.Schema) -> pa.StructArray:
+def _input_column(records: pa.Array, schema: pa.Schema) -> pa.StructArray:
     typed = {field.name for field in records.type} if pa.types.is_struct(records.type) else set()
+    values = [None] * len(records) if typed else record_values(records)
     columns = [
         conform(
             records.field(field.name) if field.name in typed else [(row or {}).get(field.name) for row in values], field

@@ -11,18 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from draftline.configs import DecodingConfig, Settings
-from draftline.engine.vllm.checks import decoding_gaps
+from draftline.configs import DecodingConfig, InputConfig
+from draftline.console import say
 from draftline.errors import RefusedError, RowError
+from draftline.openai_format import batch_call
 from draftline.pipelines.input.chunks import FileReader
+from draftline.pipelines.input.decodings import DecodingExamples
 from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.rows import ARROW_FORMATS, RowReader, batch_call, place_name, positional_id
+from draftline.pipelines.input.rows import ARROW_FORMATS, place_name, positional_id
 from draftline.pipelines.input.schema import ColumnTypes, add_types
 from draftline.pipelines.input.staging import Chunk, staged
 from draftline.pipelines.store.locations import Location
 from draftline.prompts.arrow_records import without_padding
 from draftline.prompts.columns import cell, find_column, prompt_candidates
-from draftline.prompts.layouts import as_prompt, ends_with_assistant
+from draftline.prompts.layouts import RecordRules, as_prompt, ends_with_assistant
 
 _REMEMBERED_SETTINGS = 1024
 _USUAL_LONGEST_OUTPUT = 32_768
@@ -31,13 +33,16 @@ _BYTES_PER_TOP_TOKEN = 8
 _COPIES_OF_A_RECORD = 3  # each candidate has it as `input`, as messages and as token ids
 _SUSPECT_IDS = 100
 _EXAMPLES = 3
+# Below this, the driver reads the input before Ray could have started, and refuses a bad one sooner.
+_BYTES_WORTH_TASKS = 64 * 2**20
 
 
 @dataclass(frozen=True)
 class ScanTask:
     file: InputFile
     number: int
-    config: Settings
+    config: InputConfig
+    decoding: DecodingConfig
     staging: Location | None
     limit: int | None = None
 
@@ -55,8 +60,7 @@ class FileScan:
     """Each record's bytes."""
     own_output: dict[int, "array.array[float]"] = field(default_factory=dict)
     """By a chunk's start, if its rows have their own settings: the most bytes that each adds to its part."""
-    decodings: dict[frozenset[str], DecodingConfig] = field(default_factory=dict)
-    """An example of the rows' own settings for each combination of what vLLM lacks."""
+    decodings: DecodingExamples = field(default_factory=DecodingExamples)
     final_assistants: int = 0
     """Rows whose messages end with an assistant turn."""
     unreadable: int = 0
@@ -71,17 +75,29 @@ class FileScan:
         return weights
 
 
-Scanner = Callable[[Sequence[ScanTask]], Iterable[FileScan]]
+Map = Callable[[Callable[[Any], Any], Sequence[Any], bool], Iterable[Any]]
+"""`map(function, items, local)` gives the results in order. `local` says that only this machine sees the paths."""
 
 
-def scan_here(tasks: Sequence[ScanTask]) -> Iterable[FileScan]:
-    return map(scan_file, tasks)
+def map_here(function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
+    return map(function, items)
+
+
+def scan_files(tasks: Sequence[ScanTask], spread: Map) -> list[FileScan]:
+    """Scans the files, side by side if they are large enough to gain from it."""
+    size = sum(task.file.size for task in tasks)
+    if size > _BYTES_WORTH_TASKS:
+        say(f"Reading {size / 2**20:,.0f} MiB of input")
+    if len(tasks) < 2 or size <= _BYTES_WORTH_TASKS:
+        spread = map_here
+    local = not all(task.file.location.on_s3 and task.staging and task.staging.on_s3 for task in tasks)
+    return list(spread(scan_file, tasks, local))
 
 
 def scan_file(task: ScanTask) -> FileScan:
-    reader = FileReader(task.file, task.config.input)
+    reader = FileReader(task.file, task.config)
     scan = FileScan(task.file, reader.format, task.file.digest(), notes=reader.notes)
-    inspector = _Inspector(scan, task.config)
+    inspector = _Inspector(scan, task.config, task.decoding)
     chunks = reader.chunks(task.limit)
     for chunk in staged(chunks, task.staging, task.number) if task.staging else chunks:
         add_types(scan.types, chunk.types)
@@ -96,18 +112,7 @@ def scan_file(task: ScanTask) -> FileScan:
     return scan
 
 
-def keep_example(
-    examples: dict[frozenset[str], DecodingConfig], kind: frozenset[str], decoding: DecodingConfig
-) -> None:
-    """Keeps the plainest, which is the likeliest to be usable, and is the same whatever order the rows come in."""
-
-    def rank(each: DecodingConfig) -> tuple[Any, ...]:
-        return each.constrained, max(each.logit_bias, default=0), repr(each)
-
-    examples[kind] = min(examples.get(kind, decoding), decoding, key=rank)
-
-
-def refuse_repeated_ids(scans: Sequence[FileScan], config: Settings) -> None:
+def refuse_repeated_ids(scans: Sequence[FileScan], config: InputConfig) -> None:
     """Compares hashes, so that ten million ids take 80 MB, and rereads files only to confirm a repeat."""
     hashes = np.concatenate([np.frombuffer(scan.id_hashes, np.uint64) for scan in scans])
     hashes.sort()
@@ -132,15 +137,15 @@ def refuse_repeated_ids(scans: Sequence[FileScan], config: Settings) -> None:
 class _Inspector:
     """Notes what rows ask for that the plan must know. A row that is wrong is passed over: it will say so itself."""
 
-    def __init__(self, scan: FileScan, config: Settings) -> None:
-        self._scan, self._config, self._settings = scan, config, config.engine_settings()
-        self._rules = RowReader(config).rules
+    def __init__(self, scan: FileScan, config: InputConfig, decoding: DecodingConfig) -> None:
+        self._scan, self._config, self._base = scan, config, decoding
+        self._rules = RecordRules(config, decoding)
         self._known: dict[int, DecodingConfig] = {}
 
     def inspect(self, chunk: Chunk) -> None:
-        scan, config, names = self._scan, self._config.input, tuple(chunk.types)
+        scan, config, names = self._scan, self._config, tuple(chunk.types)
         is_batch = scan.format == "openai-batch"
-        prompt_column = None if config.template else find_column(names, prompt_candidates(config))
+        prompt_column = find_column(names, prompt_candidates(config))
         has_settings = is_batch or find_column(names, ("decoding",))
         own = array.array("f", [0] * len(chunk.sizes))
         for position, values in enumerate(chunk.values):
@@ -149,9 +154,7 @@ class _Inspector:
             try:
                 if has_settings and (decoding := self._decoding(values, is_batch)):
                     own[position] = min(_most_bytes(chunk.sizes[position], decoding), 2**60)
-                if is_batch and isinstance(body := values.get("body"), dict) and "continue_final_message" not in body:
-                    scan.final_assistants += ends_with_assistant(body.get("messages"))
-                elif prompt_column and not is_batch:
+                if prompt_column and not is_batch:
                     scan.final_assistants += ends_with_assistant(as_prompt(cell(values, prompt_column), prompt_column))
             except RowError:
                 continue
@@ -168,11 +171,10 @@ class _Inspector:
             if len(self._known) >= _REMEMBERED_SETTINGS:
                 self._known.clear()
             if is_batch:
-                decoding = batch_call(values, self._config.decoding).decoding
+                decoding = batch_call(values, self._base).decoding
             else:
                 decoding = self._rules.decoding(without_padding(given) if self._scan.format in ARROW_FORMATS else given)
-            gaps = frozenset(decoding_gaps(self._settings, decoding, on_gpu=False))
-            keep_example(self._scan.decodings, gaps, decoding)
+            self._scan.decodings.add(decoding, self._base)
             sizes = {name: getattr(decoding, name) for name in ("strategy", "n", "max_tokens", "top_logprobs")}
             self._known[key] = DecodingConfig.model_construct(**sizes)  # without a schema, which may be large
         return self._known[key]
@@ -190,8 +192,8 @@ def _ids(file: InputFile, chunk: Chunk) -> Iterator[str]:
     return (own or positional_id(file.name, index) for index, own in own_ids)
 
 
-def _ids_and_lines(scan: FileScan, config: Settings) -> Iterator[tuple[str, int]]:
-    for chunk in FileReader(scan.file, config.input).chunks(scan.rows):
+def _ids_and_lines(scan: FileScan, config: InputConfig) -> Iterator[tuple[str, int]]:
+    for chunk in FileReader(scan.file, config).chunks(scan.rows):
         yield from zip(_ids(scan.file, chunk), chunk.table["line"].to_pylist(), strict=True)
 
 

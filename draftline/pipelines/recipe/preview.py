@@ -11,14 +11,11 @@ from draftline.decoding.types import Candidate, Request, Result
 from draftline.engine.table import results_table
 from draftline.errors import shortened
 from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines.driver.plan import refuse_on_any_hardware
+from draftline.pipelines.driver.plan import checked_survey, refuse_on_any_hardware
 from draftline.pipelines.driver.preview import preview_job
 from draftline.pipelines.driver.resume import find_input, refuse_changes
 from draftline.pipelines.export.status import JobReport
-from draftline.pipelines.input.chunks import FileReader
 from draftline.pipelines.input.files import find_files
-from draftline.pipelines.input.scan import scan_here
-from draftline.pipelines.input.survey import survey_input
 from draftline.pipelines.recipe.plan import check_before_input, input_schemas, widest
 from draftline.pipelines.recipe.rows import StepRows, UnitRows
 from draftline.pipelines.steps.columns import StepColumns
@@ -42,31 +39,34 @@ def preview_recipe(config: JobConfig, *, limit: int | None = None) -> None:
     with storage_refusals():
         location = Location.parse(config.output.path) if config.output.path else None
         output = JobOutput.find(location) if location else None
-        steps, files, _ = find_input(steps, location, output)
+        steps, files = find_input(steps, location, output)
         first = steps[0].config
         if output:
             refuse_changes(output, steps, files, limit)
             show(JobReport.of(output, output.inventories()).describe())
         elif location:
             refuse_occupied(location)
-        survey = survey_input(first, files, limit, None, scan_here)
+        survey = checked_survey(files, first, limit)
         schemas = input_schemas(steps, survey.schema)
-        plan = output.folders[0].manifest.plan if output else survey.plan(widest(steps), first.cluster.actors or 1)
-        number = next(plan.units()).file
-        chunk = next(FileReader(files[number], first.input).chunks(_ROWS_TRIED)).table
+        plan = (
+            output.folders[0].manifest.plan
+            if output
+            else survey.plan(widest(steps).decoding, first.output.rows_per_part, first.cluster.actors or 1)
+        )
+        given = files.first_rows(plan, _ROWS_TRIED)
     unnamed = first.output.model_copy(update={"path": None, "rows_per_part": plan.rows_per_part})
     alone = first.model_copy(update={"output": unnamed})
-    if output and find_files(first.input, None)[0] != files:  # the output lies inside the input folder
-        named = first.input.model_copy(update={"paths": [str(file.location) for file in files]})
+    if output and find_files(first.input, None)[0] != files.files:  # the output lies inside the input folder
+        named = first.input.model_copy(update={"paths": [str(file.location) for file in files.files]})
         alone = alone.model_copy(update={"input": named})
     preview_job(alone, limit=limit)
 
-    source, parts = plan.files[number].source, dict[str, pa.Table]()
+    source, parts = given.sources[0], dict[str, pa.Table]()
     for step, schema, checkpoint in zip(steps, schemas, checkpoints, strict=True):
         assert step.rules
         with step.named():
             reader, encoder = StepRows(step, schema), RowEncoder(checkpoint, step.config.input)
-        rows = reader.from_parent(source, parts[step.path[-1]]) if step.path else reader.from_input(source, 0, chunk)
+        rows = reader.from_parent(source, parts[step.path[-1]]) if step.path else reader.from_input(given)
         encoded = [encoder.encode(row) for row in rows.rows]
         show("", *_describe(step, encoded, checkpoint))
         parts[step.rules.name] = _stand_in_part(step, schema, rows, encoded, encoder)

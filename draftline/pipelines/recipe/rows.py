@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from draftline.configs.recipe import Step
 from draftline.configs.step import StepRules
 from draftline.errors import RowError, invalid_row
-from draftline.pipelines.input.rows import RowReader, Source
+from draftline.pipelines.input.rows import RowReader, Source, SourceRows
 from draftline.pipelines.steps.columns import carried_columns
 from draftline.pipelines.store.parts import input_values
 from draftline.prompts.columns import fold
@@ -77,10 +77,10 @@ class StepRows:
         else:
             self._reader = RowReader(config)
 
-    def from_input(self, source: Source, start: int, chunk: pa.Table) -> UnitRows:
-        if self._step.rules and self._template and source.format == "openai-batch":  # as the first step reads it
-            source = replace(source, format="jsonl")
-        rows, inputs = self._reader.read(source, start, chunk, self._schema)
+    def from_input(self, given: SourceRows) -> UnitRows:
+        if self._step.rules and self._template and given.sources[0].format == "openai-batch":
+            given = replace(given, sources=[replace(source, format="jsonl") for source in given.sources])
+        rows, inputs = self._reader.read(given), given.inputs
         for row, values in zip(rows, self._values(inputs), strict=True) if self._continuations else ():
             self._continue(row, values)
         return UnitRows(rows, inputs, pa.array([row.id for row in rows], pa.string()))

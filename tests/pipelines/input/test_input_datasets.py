@@ -11,9 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftline import RefusedError
-from draftline.pipelines.driver.plan import pin_inputs
-from draftline.pipelines.input.files import find_files
-from draftline.pipelines.input.survey import describe_plan
+from draftline.pipelines.input.source import Input
 from draftline.pipelines.store.locations import storage_refusals
 from tests.pipelines.inline import run_inline
 from tests.pipelines.input.reading import Read, read_bytes
@@ -89,7 +87,7 @@ def test_an_instruction_is_joined_with_its_input(bench, column):
     records = [{"instruction": "Shorten.", column: "A long day.", "output": "no"}, {"instruction": "Sing.", column: ""}]
     read = read_bytes(bench, "a.json", json.dumps(records))
     assert [row.prompt for row in read.rows] == ["Shorten.\n\nA long day.", "Sing."]
-    assert f"'instruction' joined with '{column}'" in describe_plan(read.config, read.survey.plan(read.config, 1))[1]
+    assert f"'instruction' joined with '{column}'" in read.source.describe(read.plan)[1]
     for alone in ({"input__context_column": None}, {"input__prompt_column": "instruction"}):
         assert Read(bench, **alone).rows[0].prompt == "Shorten."
     assert Read(bench, input__context_column="output").rows[0].prompt == "Shorten.\n\nno"
@@ -104,9 +102,7 @@ def test_sharegpt_is_read_and_final_assistant_turns_are_counted(bench):
     bench.write("b.jsonl", [{"messages": messages}, {"messages": json.dumps(messages)}])
     read = read_bytes(bench, "c.json", json.dumps([{"conversations": turns}]))
     assert [row.prompt for row in read.rows] == [messages, messages[:1], messages, messages, messages]
-    (warning,) = [warning for warning in read.survey.warnings if "assistant" in warning]
-    assert all(word in warning for word in ("4 row(s)", "input.final_assistant", "reply", "drop", "continue"))
-    assert not any("assistant" in each for each in Read(bench, input__final_assistant="reply").survey.warnings)
+    assert read.survey.final_assistants == 4
 
 
 @pytest.mark.parametrize(("n", "ids"), [(1, ["a", "b"]), (2, ["a/0", "b/0", "b/1"])])
@@ -187,12 +183,14 @@ def test_a_dataset_on_the_hub_is_read_at_one_commit(bench, hub):
         assert [row.prompt for row in Read(bench, input__paths=f"hf://datasets/me/data{below}").rows] == ["a", "b", "c"]
 
     config = bench.config(input__paths="hf://datasets/me/data/data/b.csv")
-    begun = pin_inputs(config)
-    assert begun.input.paths == [f"hf://datasets/me/data@{old}/data/b.csv"]
+    begun = Input.find(config.input)
+    assert begun.config.paths == [f"hf://datasets/me/data@{old}/data/b.csv"]
     hub[new] = hub[old] | {"data/b.csv": b"prompt\nd\n"}
-    assert Read(bench, input__paths=pin_inputs(config, begun).input.paths).prompts == [("b.csv:1", "c")]
+    assert Read(bench, input__paths=Input.find(config.input, None, begun.config).config.paths).prompts == [
+        ("b.csv:1", "c")
+    ]
     assert Read(bench, input__paths=config.input.paths).prompts == [("b.csv:1", "d")]
-    (before,), (after,) = (find_files(each.input, None)[0] for each in (begun, config))
+    (before,), (after,) = begun.files, Input.find(config.input).files
     assert before.digest() != after.digest()
 
 

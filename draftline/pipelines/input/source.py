@@ -1,0 +1,169 @@
+"""A job's input: finding it, planning it, and reading its rows. The rest of the pipeline uses only this."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from draftline.configs import DecodingConfig, InputConfig
+from draftline.errors import DraftlineError, RefusedError
+from draftline.pipelines.input.chunks import FileReader
+from draftline.pipelines.input.files import InputFile, find_files
+from draftline.pipelines.input.hub import locate, pinned
+from draftline.pipelines.input.plan import Plan, PlannedFile, Unit
+from draftline.pipelines.input.rows import BATCH, Source, SourceRows
+from draftline.pipelines.input.scan import Map, ScanTask, map_here, scan_file, scan_files
+from draftline.pipelines.input.staging import chunk_name, chunk_numbers, read_staged
+from draftline.pipelines.input.survey import Survey, survey_scans
+from draftline.pipelines.store.locations import Location
+
+__all__ = ["Input", "Map", "Plan", "PlannedFile", "Source", "SourceRows", "Survey", "Unit", "UnitReader", "map_here"]
+
+_FIRST_ROWS_BYTES = 16 * 2**20
+_BYTES_WORTH_COUNTING = 8 * 2**20
+_SAMPLED_BYTES = 4 * 2**20
+_LINE_FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv")
+
+
+@dataclass(frozen=True)
+class UnitReader:
+    """Reads the units of one plan, in any process."""
+
+    plan: Plan
+    staging: Location
+
+    def read(self, unit: Unit) -> SourceRows:
+        schema = self.plan.columns()
+        return SourceRows.join(
+            SourceRows.of(self.plan.files[span.file].source, span.start, read_staged(self.staging, *span), schema)
+            for span in self.plan.spans(unit)
+        )
+
+
+@dataclass(frozen=True)
+class Input:
+    config: InputConfig
+    """With absolute paths, and each hub dataset at one commit."""
+    files: list[InputFile]
+    skipped: list[str]
+    """The names of the files that were passed over as being of another format."""
+
+    @classmethod
+    def find(cls, config: InputConfig, output: Location | None = None, earlier: InputConfig | None = None) -> "Input":
+        """Lists the files, but none inside `output`. A resume stays at the hub commits of its `earlier` settings."""
+        before = dict(enumerate(earlier.paths if earlier else []))
+        paths = [str(locate(pinned(path, before.get(position)))) for position, path in enumerate(config.paths)]
+        config = config.model_copy(update={"paths": paths})
+        return cls(config, *find_files(config, output))
+
+    def survey(
+        self, decoding: DecodingConfig, limit: int | None = None, staging: Location | None = None, map: Map = map_here
+    ) -> Survey:
+        """Reads the input once, refuses one that cannot be used, and copies what workers need into `staging`."""
+        tasks = [ScanTask(file, number, self.config, decoding, staging) for number, file in enumerate(self.files)]
+        if limit is None:
+            return survey_scans(scan_files(tasks, map), self.config, None)
+        scans, left = [], limit
+        for task in tasks:
+            scans.append(scan_file(replace(task, limit=left)))
+            left -= scans[-1].rows
+            if not left:
+                break
+        return survey_scans(scans, self.config, limit)
+
+    def changes(self, plan: Plan, limit: int | None) -> Iterator[str]:
+        """How this input differs from the one that `plan` was made for."""
+        whole_input = plan.limit is None and (limit is None or limit >= plan.rows_total)
+        if limit != plan.limit and not whole_input:
+            old, new = ("unset" if each is None else json.dumps(each) for each in (plan.limit, limit))
+            yield f"--limit was {old} and is now {new}"
+            return
+        files = self.files if whole_input else self.files[: len(plan.files)]
+        before, now = [file.name for file in plan.files], [file.name for file in files]
+        if before != now:
+            yield from (f"the input file {name} is new" for name in sorted(set(now) - set(before)))
+            yield from (f"the input file {name} is gone" for name in sorted(set(before) - set(now)))
+            if set(before) == set(now):
+                yield "the input files are in another order"
+            return
+        for planned, file in zip(plan.files, files, strict=True):
+            if planned.size != file.size or (planned.stamp != file.stamp and planned.digest != file.digest()):
+                yield f"the input file {file.name} has changed"
+
+    def stage_again(self, plan: Plan, units: Iterable[Unit], staging: Location, map: Map = map_here) -> None:
+        """Stages what `units` lack. Staged input is only a cache: a finished job deletes it, and so may the user."""
+        staged = set(staging.names())
+        lacking = {
+            span.file
+            for unit in units
+            for span in plan.spans(unit)
+            if any(chunk_name(span.file, number) not in staged for number in chunk_numbers(span.start, span.rows))
+        }
+        # Without a limit, each file is read to its end, in case it now reads as more rows than it did.
+        tasks = [
+            ScanTask(self.files[at], at, self.config, DecodingConfig(), staging, plan.limit and plan.files[at].rows)
+            for at in sorted(lacking)
+        ]
+        for task, scan in zip(tasks, scan_files(tasks, map), strict=True):
+            if scan.rows != (planned := plan.files[task.number].rows):
+                staging.remove()
+                raise RefusedError(
+                    f"{scan.file.name} now reads as {scan.rows:,} rows, but as {planned:,} when the job "
+                    "began with another version of Draftline; start the job again in another folder"
+                )
+
+    def reader(self, plan: Plan, staging: Location) -> UnitReader:
+        return UnitReader(plan, staging)
+
+    def first_rows(self, plan: Plan, count: int) -> SourceRows:
+        """Up to `count` rows, straight from the files. Large rows make it stop early, at about 16 MiB."""
+        schema, pieces, size = plan.columns(), [], 0
+        for file, planned in zip(self.files, plan.files, strict=False):
+            for chunk in FileReader(file, self.config).chunks(min(count, planned.rows)) if planned.rows else ():
+                pieces.append(SourceRows.of(planned.source, chunk.start, chunk.table, schema))
+                count, size = count - len(chunk.table), size + chunk.table.nbytes
+                if not count or size > _FIRST_ROWS_BYTES:
+                    return SourceRows.join(pieces)
+        return SourceRows.join(pieces)
+
+    def count_rows(self) -> int | None:
+        """Exact for a small input. A large one is estimated, or None, since reading it would outlast a trial run."""
+        size = sum(file.size for file in self.files)
+        with contextlib.suppress(DraftlineError, OSError, pa.ArrowException):  # in a part that the job never read
+            if size <= _BYTES_WORTH_COUNTING:
+                return sum(len(chunk.table) for file in self.files for chunk in FileReader(file, self.config).chunks())
+            largest = max(self.files, key=lambda file: file.size)
+            with largest.location.explained("read"), largest.open() as stream:
+                head = stream.read(_SAMPLED_BYTES)
+                if head.startswith(b"PAR1"):
+                    return round(size * pq.read_metadata(stream).num_rows / largest.size)
+                if largest.name.lower().endswith(_LINE_FORMATS):
+                    return round(size * head.count(b"\n") / len(head))
+        return None
+
+    def describe(self, plan: Plan) -> list[str]:
+        """The lines that tell the user how the input is read."""
+        files = [file for file in plan.files if file.rows]
+        usable = [file for file in files if self._prompt_of(file)]
+        ids = [f"column {file.id_column!r}" if file.id_column else "file name and record number" for file in files]
+        prompts = f"prompts from {_distinct([self._prompt_of(file) for file in usable])}; " if usable else ""
+        return [
+            f"Input    {plan.rows_total:,} rows in {len(files):,} file(s) ({_distinct([f.format for f in files])})",
+            f"         {prompts}ids from {_distinct(ids)}",
+            f"Plan     {sum(1 for _ in plan.units()):,} part(s) of up to {plan.rows_per_part:,} rows",
+        ]
+
+    def _prompt_of(self, file: PlannedFile) -> str:
+        if file.format == BATCH:
+            return "the Batch requests"
+        if self.config.template:
+            return "the template"
+        joined = f" joined with {file.context_column!r} after a blank line" if file.context_column else ""
+        return f"column {file.prompt_column!r}{joined}" if file.prompt_column else ""
+
+
+def _distinct(values: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(values))
