@@ -62,6 +62,8 @@ _GRANITE = {
     "logits_scaling": 1.5,
     "tie_word_embeddings": True,
 }
+_GRANITE4 = {**_GRANITE, "layer_types": ["attention"] * 2, "shared_intermediate_size": 40, "mamba_n_heads": 4}
+_MINISTRAL3_ROPE = {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
 _GEMMA = {
     "head_dim": 16,
     "layer_types": ["sliding_attention", "full_attention"],
@@ -82,12 +84,16 @@ _CONFIGS = {
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 40}),
     "granite": ("GraniteConfig", _GRANITE),
     "granitemoe": ("GraniteMoeConfig", {**_GRANITE, "num_local_experts": 6, "num_experts_per_tok": 3}),
+    "granite4": ("GraniteMoeHybridConfig", {**_GRANITE4, "num_local_experts": 0, "position_embedding_type": "rope"}),
+    "granite4_moe": ("GraniteMoeHybridConfig", {**_GRANITE4, "num_local_experts": 6}),
+    "ministral3": ("Ministral3Config", {"head_dim": 16, "rope_parameters": _YARN | _MINISTRAL3_ROPE}),
     "mistral": ("MistralConfig", {"sliding_window": 37}),
     "smollm3": ("SmolLM3Config", {"no_rope_layer_interval": 2, "pad_token_id": None}),
     "gemma2": ("Gemma2Config", {**_GEMMA, "query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0}),
     "gemma3": ("Gemma3TextConfig", {**_GEMMA, "query_pre_attn_scalar": 20, "rope_scaling": _LINEAR_ROPE}),
     "gemma4": ("Gemma4TextConfig", {**_GEMMA4, "global_head_dim": 512, "attention_k_eq_v": True}),
     "gemma4_moe": ("Gemma4TextConfig", {**_GEMMA4, "global_head_dim": 32, **_GEMMA4_EXPERTS}),
+    "gemma4_unified": ("Gemma4UnifiedTextConfig", {**_GEMMA, "global_head_dim": 32, "attention_k_eq_v": True}),
 }
 FAMILIES = list(_CONFIGS)
 

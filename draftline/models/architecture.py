@@ -6,7 +6,7 @@ Names are those of the checkpoint's tensors, below a layer's prefix.
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from draftline.models.rope import Rope
+from draftline.models.rope import QueryGrowth, Rope
 
 Activation = Literal["silu", "gelu_pytorch_tanh"]
 
@@ -33,6 +33,8 @@ class AttentionSpec:
     """`k_proj` gives the values too."""
     gated: bool = False
     """`q_proj` also gives a sigmoid gate on each head's output."""
+    query_growth: QueryGrowth | None = None
+    """Scales each query by its position, before any head norm."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,9 @@ class MlpSpec:
     activation: Activation = "silu"
     bias: bool = False
     name: str = "mlp"
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    """The gate and up projections, or the one matrix that holds both, gate first."""
+    output: str = "down_proj"
     norm: str = "post_attention_layernorm"
     output_norm: str | None = None
     output_gate: str | None = None
@@ -128,7 +133,7 @@ class Architecture:
         """The layer of a head from `train-head`: a plain, dense one of this model's size. Head format 1 fixes it."""
         layer = next(layer for layer in self.layers if isinstance(layer.mixer, AttentionSpec))
         assert isinstance(layer.mixer, AttentionSpec)
-        plain = replace(layer.mixer, window=None, cap=None, value_norm=False, keys_as_values=False)
+        plain = replace(layer.mixer, window=None, cap=None, value_norm=False, keys_as_values=False, query_growth=None)
         width = sum(part.width * (part.top_k if isinstance(part, ExpertsSpec) else 1) for part in layer.feed_forward)
         bias = any(isinstance(part, MlpSpec) and part.bias for part in layer.feed_forward)
         return replace(plain, scale=plain.head_dim**-0.5), MlpSpec(width, bias=bias)

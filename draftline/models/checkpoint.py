@@ -137,9 +137,14 @@ class Checkpoint:
 
     def _read_json(self, name: str) -> dict[str, Any]:
         try:
-            return dict(json.loads((self.folder / name).read_bytes()))
+            return dict(json.loads((self.folder / name).read_bytes(), object_hook=_special_float))
         except (OSError, ValueError, TypeError) as error:
             raise RefusedError(f"cannot read {name} of {self.model.name}: {error}") from None
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """transformers saves infinity, which JSON lacks, as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _description_files(folder: Path) -> list[Path]:

@@ -13,10 +13,9 @@ class Mlp:
         hidden, own = load.architecture.hidden_size, f"{prefix}.{spec.name}"
         self._kernels, self._activation = load.kernels, spec.activation
         self._norm = load.norm(f"{prefix}.{spec.norm}")
-        self._gate_up = load.matrix(
-            (f"{own}.gate_proj", spec.width), (f"{own}.up_proj", spec.width), inputs=hidden, bias=spec.bias
-        )
-        self._down = load.matrix((f"{own}.down_proj", hidden), inputs=spec.width, bias=spec.bias)
+        inputs = [(f"{own}.{name}", 2 * spec.width // len(spec.inputs)) for name in spec.inputs]
+        self._gate_up = load.matrix(*inputs, inputs=hidden, bias=spec.bias)
+        self._down = load.matrix((f"{own}.{spec.output}", hidden), inputs=spec.width, bias=spec.bias)
         self._output_norm = load.optional_norm(prefix, spec.output_norm)
         self._output_gate = None
         if spec.output_gate:

@@ -38,8 +38,13 @@ class Attention:
             value_norm=unweighted if spec.value_norm else None,
             first_position=first_position,
         )
+        self._query_width = width
+        growth = spec.query_growth
+        self._query_factors = growth.table(load.max_length).to(load.kernels.device) if growth else None
 
     def mix(self, projected: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        if self._query_factors is not None:  # RoPE is linear, so scaling before it equals scaling after it
+            projected[:, : self._query_width].mul_(torch.index_select(self._query_factors, 0, batch.tensors.positions))
         return self._kernels.attention(projected, self._operands, cache[0], batch)
 
     def remember(self, projected: Tensor, cache: LayerCache, batch: Batch) -> None:

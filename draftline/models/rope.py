@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""How attention learns of positions: rotary embeddings, and a factor on distant queries."""
 
 from dataclasses import dataclass, field
 
@@ -30,3 +30,16 @@ class Rope:
 
 
 NO_ROPE = Rope(())
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """A factor on queries that keeps attention sharp in a long context: 1 + beta * ln(1 + position // period)."""
+
+    beta: float
+    period: int
+
+    def table(self, length: int) -> Tensor:
+        """[length, 1], float32: the factor at every position."""
+        factors = 1 + self.beta * np.log1p(np.arange(length) // self.period)
+        return torch.from_numpy(factors.astype(np.float32))[:, None]

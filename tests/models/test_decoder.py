@@ -60,6 +60,8 @@ def test_bfloat16_stays_near_float32(tiny, architecture):
         ({"model_type": "gpt_oss"}, "gpt_oss"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"model_type": "gemma4_text"}, "hidden_size_per_layer_input"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"], "mamba_n_heads": 4}, "Mamba"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
         ({"num_attention_heads": "many"}, "num_attention_heads"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"use_sliding_window": True}, "use_sliding_window"),

@@ -1,4 +1,4 @@
-"""Granite MoE and SmolLM3 with their real weights: against transformers, and through a job and the endpoint."""
+"""Granite and SmolLM3 with their real weights: against transformers, and through a job and the endpoint."""
 
 import json
 import signal
@@ -16,7 +16,10 @@ from tests.processes import free_port
 
 pytestmark = [
     pytest.mark.timeout(1800),
-    pytest.mark.parametrize("model", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"]),
+    pytest.mark.parametrize(
+        "model",
+        ["ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"],
+    ),
 ]
 
 ENGINE = {"backend": "native", "device": "cpu", "kv_cache_gib": 0.5}

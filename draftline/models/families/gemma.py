@@ -35,6 +35,7 @@ def gemma3(config: Config) -> Architecture:
 
 
 def gemma4(config: Config) -> Architecture:
+    """Also `gemma4_unified`, whose text model is the same but has no key for experts."""
     refuse_options(config, "hidden_size_per_layer_input", "num_kv_shared_layers")
     if config.use_bidirectional_attention == "all":
         raise unsupported("use_bidirectional_attention: all")
@@ -51,7 +52,7 @@ def gemma4(config: Config) -> Architecture:
             keys_as_values=config.attention_k_eq_v and kind == "full_attention",
         )
         layer = replace(_layer(config, mixer), output_scale="layer_scalar")
-        layers.append(_with_experts(config, layer) if config.enable_moe_block else layer)
+        layers.append(_with_experts(config, layer) if getattr(config, "enable_moe_block", False) else layer)
     return _gemma(config, layers)
 
 

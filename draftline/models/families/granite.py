@@ -1,7 +1,10 @@
-"""Granite 3, dense and with experts: Llama with a multiplier on the embeddings, scores, residuals and logits."""
+"""Granite, dense and with experts: Llama with a multiplier on the embeddings, scores, residuals and logits."""
+
+from typing import Any
 
 from draftline.models.architecture import Architecture, ExpertsSpec, LayerSpec, MlpSpec
-from draftline.models.families.common import Config, activation, architecture, attention, mlp
+from draftline.models.families.common import Config, activation, architecture, attention, mlp, rope, unsupported
+from draftline.models.rope import NO_ROPE
 
 
 def granite(config: Config) -> Architecture:
@@ -9,7 +12,28 @@ def granite(config: Config) -> Architecture:
 
 
 def granite_moe(config: Config) -> Architecture:
-    experts = ExpertsSpec(
+    return _multiplied(config, _experts(config))
+
+
+def granite4(config: Config) -> Architecture:
+    """The Granite 4.0 models whose layers are all attention. Those with an H in their name have Mamba layers too."""
+    if set(config.layer_types) - {"attention", "full_attention"}:
+        raise unsupported(f"Mamba layers in {config.model_type}")
+    shared = MlpSpec(
+        config.shared_intermediate_size,
+        activation(config),
+        name="shared_mlp",
+        inputs=("input_linear",),
+        output="output_linear",
+    )
+    feed_forward = (_experts(config), shared) if config.num_local_experts else (shared,)
+    return _multiplied(
+        config, *feed_forward, rope=rope(config) if config.position_embedding_type == "rope" else NO_ROPE
+    )
+
+
+def _experts(config: Config) -> ExpertsSpec:
+    return ExpertsSpec(
         config.num_local_experts,
         config.num_experts_per_tok,
         config.intermediate_size,
@@ -18,12 +42,11 @@ def granite_moe(config: Config) -> Architecture:
         stacked=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         router="block_sparse_moe.router.layer",
     )
-    return _multiplied(config, experts)
 
 
-def _multiplied(config: Config, feed_forward: MlpSpec | ExpertsSpec) -> Architecture:
-    mixer = attention(config, scale=float(config.attention_multiplier))
-    layer = LayerSpec(mixer, (feed_forward,), residual_scale=float(config.residual_multiplier))
+def _multiplied(config: Config, *feed_forward: MlpSpec | ExpertsSpec, **attention_options: Any) -> Architecture:
+    mixer = attention(config, scale=float(config.attention_multiplier), **attention_options)
+    layer = LayerSpec(mixer, feed_forward, residual_scale=float(config.residual_multiplier))
     return architecture(
         config,
         [layer] * config.num_hidden_layers,

@@ -2,7 +2,7 @@
 
 from draftline.models.architecture import Architecture, LayerSpec
 from draftline.models.families.common import Config, architecture, attention, mlp, refuse_options, rope, window
-from draftline.models.rope import NO_ROPE
+from draftline.models.rope import NO_ROPE, QueryGrowth
 
 
 def llama(config: Config) -> Architecture:
@@ -16,6 +16,14 @@ def mistral(config: Config) -> Architecture:
     refuse_options(config, "layer_types")
     layer = LayerSpec(attention(config, window=config.sliding_window), (mlp(config),))
     return architecture(config, [layer] * config.num_hidden_layers)
+
+
+def ministral3(config: Config) -> Architecture:
+    refuse_options(config, "layer_types")
+    stated = config.rope_parameters
+    growth = QueryGrowth(stated["llama_4_scaling_beta"], stated["original_max_position_embeddings"])
+    mixer = attention(config, window=config.sliding_window, query_growth=growth if growth.beta else None)
+    return architecture(config, [LayerSpec(mixer, (mlp(config),))] * config.num_hidden_layers)
 
 
 def smollm3(config: Config) -> Architecture:

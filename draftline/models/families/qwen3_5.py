@@ -32,6 +32,8 @@ def _hybrid(config: Config, feed_forward: tuple[MlpSpec | ExpertsSpec, ...]) -> 
         raise unsupported("attn_output_gate: false")
     if activation(config) != "silu":  # the delta-net's convolution uses it too
         raise unsupported(f"the activation {activation(config)!r} in {config.model_type}")
+    if (gate := getattr(config, "output_gate_type", None)) not in (None, "silu", "swish"):  # of the delta-net
+        raise unsupported(f"output_gate_type {gate!r} in {config.model_type}")
     delta_net = DeltaNetSpec(
         config.linear_num_key_heads,
         config.linear_num_value_heads,
