@@ -28,6 +28,7 @@ class DecodingConfig(Section):
     strategy: Literal["sample", "beam", "score"] = "sample"
     n: PositiveInt = 1
     max_tokens: PositiveInt = 256
+    """Where it is not written, `prompts.encoder.settle_max_tokens` raises it for a model that thinks."""
     min_tokens: NonNegativeInt = 0
     max_thinking_tokens: NonNegativeInt | None = None
     temperature: float = Field(1.0, ge=0)
@@ -93,10 +94,14 @@ class DecodingConfig(Section):
         decoding._tool_grammar = lark
         return decoding
 
+    def written(self) -> dict[str, Any]:
+        """The values that differ from the defaults, and a written `max_tokens`, whose default depends on the model."""
+        return self.model_dump(exclude_defaults=True) | self.model_dump(include={"max_tokens"}, exclude_unset=True)
+
     def override(self, overrides: Mapping[str, Any]) -> "DecodingConfig":
         """These settings with one row's or request's own on top. Raises `RefusedError`."""
         own = {key: value for key, value in self.resolve_aliases(overrides).items() if value is not None}
-        inherited = {**self.model_dump(exclude_defaults=True), "strategy": self.strategy}
+        inherited = self.written() | {"strategy": self.strategy}
         strategy = own.get("strategy", self.strategy)
         dropped = list(_NOT_FOR_STRATEGY.get(strategy, ())) if isinstance(strategy, str) else []
         if any(key in own for key in CONSTRAINTS):

@@ -23,6 +23,12 @@ class InputConfig(Section):
     prompt_column: str | None = None
     context_column: str | None = "auto"
     """Joined to the prompt after a blank line. `auto` is `input` or `context`, beside an `instruction` column."""
+    system_column: str | None = "auto"
+    """A row's own system message. `auto` is `system` or `system_prompt`, beside a prompt column."""
+    history_column: str | None = "auto"
+    """The turns that come before a row's prompt. `auto` is `history`, beside a prompt column."""
+    image_column: str | None = "auto"
+    """`auto` is `image` or `images`. No model is shown images, so such a column is refused unless this is null."""
     id_column: str | None = None
     template: str | None = None
     system: str | None = None

@@ -1,5 +1,6 @@
 """`draftline.LLM`: the engine in the caller's own process, with no Ray."""
 
+import datetime
 import os
 import warnings
 from collections import deque
@@ -7,15 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from draftline.configs import DecodingConfig, EngineSettings
+from draftline.configs import DecodingConfig, EngineSettings, InputConfig
 from draftline.decoding.types import LogitsProcessor, Request, Result, StopCondition, Update
 from draftline.engine.backends import resolve
 from draftline.engine.protocol import Engine
 from draftline.errors import DraftlineError, RefusedError, RowError
-from draftline.prompts.chat.options import ChatOptions
+from draftline.prompts.chat.options import ChatOptions, today
 from draftline.prompts.chat.replies import ReplyParser
 from draftline.prompts.encoder import PromptEncoder
-from draftline.prompts.layouts import Fields, ends_with_assistant, final_assistant_warning, read_table
+from draftline.prompts.layouts import ends_with_assistant, final_assistant_refusal
+from draftline.prompts.rows import Row
+from draftline.prompts.tables import read_table
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -34,7 +37,7 @@ class Results(list[Result]):
 class LLM:
     """A loaded model. Takes the `model` keys, and the `engine` and `speculation` sections, as keywords.
 
-    Use one from one thread at a time.
+    `date` is the date that chat templates print, unless a call gives its own. Use one from one thread at a time.
     """
 
     def __init__(
@@ -43,8 +46,10 @@ class LLM:
         *,
         engine: Mapping[str, Any] | None = None,
         speculation: Mapping[str, Any] | None = None,
+        date: datetime.date | str | None = None,
         **model: Any,
     ) -> None:
+        self._date = _parse_date(date)
         settings = EngineSettings.parse(
             {"model": {"name": name, **model}, "engine": engine, "speculation": speculation}
         )
@@ -65,6 +70,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         final_assistant: str | None = None,
         special_tokens: str | None = None,
+        date: datetime.date | str | None = None,
         logits_processor: LogitsProcessor | None = None,
         stop_condition: StopCondition | None = None,
         **decoding: Any,
@@ -80,8 +86,9 @@ class LLM:
         config = self._decoding(decoding)
         if continuations is not None and config.strategy != "score":
             raise RefusedError(f"continuations need strategy='score', not {config.strategy!r}", "continuations")
-        options = _checked(ChatOptions(tools, chat_template_kwargs, final_assistant, special_tokens))
+        options = self._options(ChatOptions(tools, chat_template_kwargs, final_assistant, special_tokens), date)
         rows = _rows(prompts, config, ids, [continuations] if isinstance(continuations, str) else continuations)
+        _check_final_turns(rows, options)
 
         pending: list[Request | Result] = []
         try:
@@ -91,8 +98,8 @@ class LLM:
                     request = replace(request, logits_processor=logits_processor, stop_condition=stop_condition)
                     pending.append(self._add(request))
                 except RowError as error:
-                    pending.append(Result.failed(row.id or "", error))
-            _warn([each for each in pending if isinstance(each, Request)], options)
+                    pending.append(Result.failed(row.id, error))
+            _warn([each for each in pending if isinstance(each, Request)])
             return Results(row if isinstance(row, Result) else self._result(row) for row in pending)
         finally:
             self._drop(row for row in pending if isinstance(row, Request))
@@ -106,6 +113,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         final_assistant: str | None = None,
         special_tokens: str | None = None,
+        date: datetime.date | str | None = None,
         logits_processor: LogitsProcessor | None = None,
         stop_condition: StopCondition | None = None,
         **decoding: Any,
@@ -114,9 +122,11 @@ class LLM:
         config = self._decoding(decoding)
         if config.strategy != "sample" or config.n != 1:
             raise RefusedError("stream yields one sample; use generate for n > 1, beams and scoring")
-        options = _checked(ChatOptions(tools, chat_template_kwargs, final_assistant, special_tokens))
-        request = self._request(Fields(config, prompt, id=str(id)), options)
-        _warn([request], options)
+        options = self._options(ChatOptions(tools, chat_template_kwargs, final_assistant, special_tokens), date)
+        row = Row(str(id), "", config, prompt)
+        _check_final_turns([row], options)
+        request = self._request(row, options)
+        _warn([request])
         return self._pieces(
             replace(request, stream=True, logits_processor=logits_processor, stop_condition=stop_condition)
         )
@@ -147,13 +157,20 @@ class LLM:
         self._resolved.check(config)
         return config
 
-    def _request(self, row: Fields, options: ChatOptions) -> Request:
+    def _options(self, options: ChatOptions, date: datetime.date | str | None) -> ChatOptions:
+        """One call's options, checked. The date is settled here, so that all its rows print the same."""
+        try:
+            return self._encoder.checked(replace(options, date=_parse_date(date) or self._date or today()))
+        except RowError as error:
+            raise RefusedError(error.message, error.field) from None
+
+    def _request(self, row: Row, options: ChatOptions) -> Request:
         if row.error:
             raise row.error
         options, prompt = options.under(row.chat), row.prompt
         if isinstance(prompt, str) and prompt and (options.tools or options.chat_template_kwargs):
             prompt = [{"role": "user", "content": prompt}]  # only the chat template can use them
-        return self._encoder.request(row.id or "", prompt, row.decoding, row.continuation, options)
+        return self._encoder.request(row.id, prompt, row.decoding, row.continuation, options)
 
     def _add(self, request: Request) -> Request:
         self._engine.add(request)
@@ -191,24 +208,25 @@ class LLM:
             self._drop([request])
 
 
-def _checked(options: ChatOptions) -> ChatOptions:
-    try:
-        return options.checked()
-    except RowError as error:
-        raise RefusedError(error.message, error.field) from None
+def _parse_date(date: datetime.date | str | None) -> datetime.date | None:
+    return InputConfig.parse({"date": date}).date
+
+
+def _check_final_turns(rows: list[Row], options: ChatOptions) -> None:
+    if options.final_assistant is None and (answered := sum(ends_with_assistant(row.prompt) for row in rows)):
+        raise final_assistant_refusal(answered, "final_assistant")
 
 
 def _rows(
     prompts: Any, decoding: DecodingConfig, ids: Iterable[Any] | None, continuations: Sequence[Any] | None
-) -> list[Fields]:
-    """`ids` and `continuations`, where given, replace a table's own."""
+) -> list[Row]:
+    """A row for each prompt. `ids` and `continuations`, where given, replace a table's own."""
     if (rows := read_table(prompts, decoding)) is None:
         given = [prompts] if isinstance(prompts, str) else list(prompts)
         if given and (isinstance(given[0], Mapping) or type(given[0]) is int):
             given = [given]  # one conversation or one list of token ids
-        rows = [Fields(decoding, prompt) for prompt in given]
-    own_ids = [position if row.id is None else row.id for position, row in enumerate(rows)]
-    row_ids = own_ids if ids is None else list(ids)
+        rows = [Row(str(position), "", decoding, prompt) for position, prompt in enumerate(given)]
+    row_ids = [row.id for row in rows] if ids is None else list(ids)
     per_row = [row.continuation for row in rows] if continuations is None else continuations
     for name, values in (("ids", row_ids), ("continuations", per_row)):
         if len(values) != len(rows):
@@ -219,10 +237,6 @@ def _rows(
     ]
 
 
-def _warn(requests: list[Request], options: ChatOptions) -> None:
-    notes = dict.fromkeys(note.replace("input.", "") for request in requests for note in request.notes)
-    answered = sum(ends_with_assistant(each.conversation.messages) for each in requests if each.conversation)
-    if answered and options.final_assistant is None:
-        notes[final_assistant_warning(answered, "final_assistant")] = None
-    for note in notes:
+def _warn(requests: list[Request]) -> None:
+    for note in dict.fromkeys(note for request in requests for note in request.notes):
         warnings.warn(note, stacklevel=3)

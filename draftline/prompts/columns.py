@@ -10,6 +10,9 @@ from draftline.errors import RefusedError, shortened
 PROMPT_COLUMNS = ("messages", "prompt", "question", "instruction", "text", "conversations")
 CONVERSATION_COLUMNS = ("messages", "conversations")
 CONTEXT_COLUMNS = ("input", "context")  # as Alpaca and Dolly name it
+SYSTEM_COLUMNS = ("system", "system_prompt")
+HISTORY_COLUMNS = ("history",)
+IMAGE_COLUMNS = ("image", "images")
 ID_COLUMNS = ("id", "custom_id")
 
 
@@ -33,15 +36,41 @@ def context_candidates(config: InputConfig, prompt_column: str | None) -> tuple[
     return CONTEXT_COLUMNS if not config.prompt_column and fold(prompt_column or "") == "instruction" else ()
 
 
+def system_candidates(config: InputConfig, prompt_column: str | None) -> tuple[str, ...]:
+    return _beside_prompt(config.system_column, SYSTEM_COLUMNS, prompt_column)
+
+
+def history_candidates(config: InputConfig, prompt_column: str | None) -> tuple[str, ...]:
+    return _beside_prompt(config.history_column, HISTORY_COLUMNS, prompt_column)
+
+
+def image_candidates(config: InputConfig) -> tuple[str, ...]:
+    named = config.image_column
+    return IMAGE_COLUMNS if named == "auto" else (named,) if named else ()
+
+
+def _beside_prompt(named: str | None, usual: tuple[str, ...], prompt_column: str | None) -> tuple[str, ...]:
+    """The usual names count only beside a prompt column, since a template says for itself which columns it uses."""
+    if named != "auto":
+        return (named,) if named else ()
+    return usual if prompt_column and fold(prompt_column) not in usual else ()
+
+
 @lru_cache(maxsize=256)
 def find_column(columns: tuple[str, ...], candidates: tuple[str, ...]) -> str | None:
-    """The column named as the first candidate that has one, in any letter case."""
+    """The column named as the first candidate that has one, in any letter case.
+
+    An exact name wins. Raises `RefusedError` if there is none and several columns match.
+    """
     for candidate in candidates:
         if candidate in columns:
             return candidate
-        for column in columns:
-            if fold(column) == fold(candidate):
-                return column
+        matches = list(dict.fromkeys(column for column in columns if fold(column) == fold(candidate)))
+        if len(matches) > 1:
+            first, second, name = (repr(shortened(each, 60)) for each in (*matches[:2], candidate))
+            raise RefusedError(f"{name} is ambiguous: it matches the columns {first} and {second}; rename one of them")
+        if matches:
+            return matches[0]
     return None
 
 
@@ -63,6 +92,11 @@ def id_text(value: Any) -> str | None:
         return str(int(value) if value.is_integer() else value)
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     return text if text.strip() else None
+
+
+def unread_images(column: str, remedy: str) -> RefusedError:
+    message = f"the column {column!r} would not reach the model, which is given only text; to run without it, {remedy}"
+    return RefusedError(message, "image_column")
 
 
 def missing_column(what: str, columns: list[str], remedy: str) -> RefusedError:

@@ -2,28 +2,27 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 from draftline.configs import DecodingConfig, InputConfig
-from draftline.decoding.thinking import Markers
 from draftline.decoding.types import Conversation, Request
 from draftline.errors import RefusedError, RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
+from draftline.prompts.chat.audit import check_nothing_left_out
 from draftline.prompts.chat.forced_calls import forcing_call
 from draftline.prompts.chat.formats import ReplyFormat
 from draftline.prompts.chat.messages import Message, clean_messages, plain
-from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions, within_limit
-from draftline.prompts.chat.template import UNUSED_TOOLS_NOTE, ChatTemplate, Rendered
+from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions, today, within_limit
+from draftline.prompts.chat.reasoning import Reasoning
+from draftline.prompts.chat.template import QUOTED_TOKEN_NOTE, ChatTemplate, Rendered
 from draftline.prompts.chat.truncation import truncated
-from draftline.prompts.tokenizing import Encode, encode_continuation, encode_text, encode_within, enough_of_end
+from draftline.prompts.tokenizing import encode_continuation, encode_text, encode_within, enough_of_end
 
-SCORING_IN_REASONING_NOTE = (
-    "the prompt ends inside an open think block, so continuations are scored as the start of the reasoning; "
-    "to score answers, set chat_template_kwargs: {enable_thinking: false}"
-)
-UNUSED_KWARGS_NOTE = "chat_template_kwargs are given for a prompt that gets no chat template, so they change nothing"
+THINKING_MAX_TOKENS = 32_768
+"""The default `max_tokens` of a model that thinks, where its context is that long."""
 
 
 class _Room(NamedTuple):
@@ -41,10 +40,10 @@ class _Prompt(NamedTuple):
 
 
 class PromptEncoder:
-    """Needs the tokenizer and the config, but no weights.
+    """Turns prompts into requests. It needs the tokenizer and the config, but no weights.
 
     `chat` says whether plain text is wrapped as a user message; a message list always gets the chat template.
-    `truncation` is a value of `input.truncation`, or None to refuse a prompt that is too long.
+    `truncate` shortens a prompt that is too long, which is otherwise an error.
     """
 
     def __init__(
@@ -53,21 +52,20 @@ class PromptEncoder:
         *,
         chat: bool | str = False,
         system: str | None = None,
-        truncation: str | None = None,
+        truncate: bool = False,
         options: ChatOptions = NO_OPTIONS,
     ) -> None:
         self.checkpoint = checkpoint
         self.tokenizer = checkpoint.tokenizer
         self.max_length = checkpoint.max_length
-        self._template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
-        self._chat = self._template is not None if chat == "auto" else bool(chat)
+        self._chat = bool(self.tokenizer.chat_template if chat == "auto" else chat)
         self._system = system
-        self._truncation = truncation
+        self._truncate = truncate
         try:
-            self._options = options.checked()
+            self._options = self.checked(options)
         except RowError as error:
             raise RefusedError(f"input.{error.message}", error.field) from None
-        if self._chat and not self._template:
+        if self._chat and not self.tokenizer.chat_template:
             raise RefusedError(f"{checkpoint.model.name} has no chat template; set input.chat: false", "chat")
         if system is not None and not self._chat:
             message = "input.system needs the chat template; without one, put the text in input.template"
@@ -76,11 +74,20 @@ class PromptEncoder:
     @classmethod
     def of(cls, checkpoint: Checkpoint, config: InputConfig, *, verbatim: bool = False) -> Self:
         """With a job's settings. `verbatim` is for completions, whose text never gets the chat template."""
-        truncation = config.truncation if config.on_too_long == "truncate" else None
+        truncate = config.on_too_long == "truncate"
         if verbatim:
-            return cls(checkpoint, truncation=truncation)
+            return cls(checkpoint, truncate=truncate)
         options = ChatOptions.of(config)
-        return cls(checkpoint, chat=config.chat, system=config.system, truncation=truncation, options=options)
+        return cls(checkpoint, chat=config.chat, system=config.system, truncate=truncate, options=options)
+
+    def checked(self, options: ChatOptions) -> ChatOptions:
+        """Options that are meant for many rows, parsed. Raises `RowError` if the model could use them for none."""
+        options = options.checked()
+        if self.tokenizer.chat_template:
+            self._template.check_arguments(options)
+        else:
+            _check_no_arguments(options, f"{self.checkpoint.model.name} does not have")
+        return options
 
     def request(
         self,
@@ -94,96 +101,119 @@ class PromptEncoder:
         options = self._options if options == NO_OPTIONS else self._options.under(options)
         scoring = decoding.strategy == "score"
         continuations = self._encode_continuations(continuation) if scoring and continuation is not None else None
-        tokens, conversation, notes = self._encode(prompt, options, self._room(decoding, continuations))
+        prompt = self._shaped(prompt)
+        if _is_conversation(prompt):
+            options = self._reasoning.with_effort(replace(options, date=options.date or today()))
+            decoding = decoding if scoring else self._with_room_to_think(decoding, options)
+        room = self._room(decoding, continuations)
+        tokens, conversation, notes = self._encode(prompt, options, room, scoring=scoring)
         if scoring and not continuations and len(tokens) < 2:
             raise invalid_row("scoring a prompt by itself needs at least two tokens", "prompt")
-        if continuations and self._markers and self._markers.left_open(tokens):
-            notes += (SCORING_IN_REASONING_NOTE,)
         if conversation and conversation.tool_choice == "forced":
             decoding = forcing_call(decoding, options, self._reply_format)
         return Request(row_id, tokens, decoding, continuations, conversation=conversation, notes=notes)
 
     def encode(self, prompt: Any) -> list[int]:
-        """A prompt that may fill the whole context."""
-        return self._encode(prompt, self._options, _Room(self.max_length, self.max_length)).tokens
+        """The tokens of a prompt that may fill the whole context."""
+        return self._encode(self._shaped(prompt), self._options, _Room(self.max_length, self.max_length)).tokens
+
+    def settle_max_tokens(self, decoding: DecodingConfig) -> DecodingConfig:
+        """`decoding` with a written `max_tokens`: its own, or the default for this model and these settings."""
+        if self._chat:
+            decoding = self._with_room_to_think(decoding, self._options)
+        return decoding.model_copy(update={"max_tokens": decoding.max_tokens})
 
     @cached_property
-    def _markers(self) -> Markers | None:
-        return Markers.find(self.tokenizer) if self._template else None
+    def _template(self) -> ChatTemplate:
+        if not self.tokenizer.chat_template:
+            problem = f"the prompt is a conversation, but {self.checkpoint.model.name} has no chat template"
+            raise invalid_row(f"{problem}; give plain text, with no system or history column", "messages")
+        return ChatTemplate(self.tokenizer)
+
+    @cached_property
+    def _reasoning(self) -> Reasoning:
+        return Reasoning(self._template)
 
     @cached_property
     def _reply_format(self) -> ReplyFormat:
         return ReplyFormat(self.tokenizer)
 
+    def _with_room_to_think(self, decoding: DecodingConfig, options: ChatOptions) -> DecodingConfig:
+        if "max_tokens" in decoding.model_fields_set or not self._reasoning.is_on(options, self._system):
+            return decoding
+        wanted = max(THINKING_MAX_TOKENS, 2 * (decoding.max_thinking_tokens or 0))
+        return decoding.model_copy(update={"max_tokens": max(decoding.max_tokens, min(wanted, self.max_length))})
+
     def _room(self, decoding: DecodingConfig, continuations: list[list[int]] | None) -> _Room:
         needed = wanted = max(map(len, continuations or [[]])) if decoding.strategy == "score" else 1
-        if decoding.strategy != "score" and self._truncation == "messages":
+        if decoding.strategy != "score" and self._truncate:
             wanted = max(1, min(decoding.max_tokens, self.max_length // 2))
         return _Room(self.max_length - needed, self.max_length - wanted)
 
-    def _encode(self, prompt: Any, options: ChatOptions, room: _Room) -> _Prompt:
+    def _shaped(self, prompt: Any) -> Any:
+        """The prompt as text, token ids or messages. Text that gets the chat template becomes a user's message."""
         prompt = plain(prompt)
         if prompt is None or (isinstance(prompt, str | list) and not prompt):
             raise invalid_row("the prompt is null" if prompt is None else "the prompt is empty", "prompt")
-        if isinstance(prompt, str) and self._chat:
-            prompt = [{"role": "user", "content": prompt}]
-        if isinstance(prompt, list) and isinstance(prompt[0], Mapping):
-            return self._encode_messages(prompt, options, room)
+        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and self._chat else prompt
+
+    def _encode(self, prompt: Any, options: ChatOptions, room: _Room, *, scoring: bool = False) -> _Prompt:
+        if _is_conversation(prompt):
+            return self._encode_messages(prompt, options, room, scoring=scoring)
         if isinstance(prompt, str):
-            tokens = self._tokens_of(self._encode_plain, prompt, room)
+            tokens = self._encode_text(prompt, room)
         elif is_token_list(prompt):
             tokens = [int(token) for token in prompt]
         else:
             raise invalid_row("the prompt must be text, a list of chat messages or a list of token ids", "prompt")
-        unused = {UNUSED_TOOLS_NOTE: options.tools, UNUSED_KWARGS_NOTE: options.chat_template_kwargs}
-        return _Prompt(self._fit(self._checked(tokens, "prompt"), room), notes=tuple(filter(unused.get, unused)))
+        _check_no_arguments(options, "this prompt does not get")
+        return _Prompt(self._fit(self._checked(tokens, "prompt"), room))
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def _encode_text(self, text: str, room: _Room) -> list[int]:
+        if self._truncate:
+            return self._with_bos(enough_of_end(self._with_bos, text, room.most))
+        if (tokens := encode_within(self._with_bos, text, room.most)) is None:
+            raise self._too_long(None, room)
+        return tokens
+
+    def _with_bos(self, text: str) -> list[int]:
+        """The tokens of a text, with the tokenizer's BOS unless the text begins with its own."""
         tokens, bos = encode_text(self.tokenizer, text, special=True), self.tokenizer.bos_token_id
         doubled = tokens[:2] == [bos, bos] and tokens != encode_text(self.tokenizer, text)
         return tokens[1:] if doubled else tokens
 
-    def _encode_messages(self, given: list[Any], options: ChatOptions, room: _Room) -> _Prompt:
-        if (template := self._template) is None:
-            name = self.checkpoint.model.name
-            raise invalid_row(f"the prompt is a list of messages, but {name} has no chat template", "messages")
+    def _encode_messages(self, given: list[Any], options: ChatOptions, room: _Room, *, scoring: bool) -> _Prompt:
+        template, reasoning = self._template, self._reasoning
+        template.check_arguments(options)
         messages = clean_messages(given, system=self._system, final_assistant=options.final_assistant)
-        rendered = template.render(messages, options)
-        encode = partial(template.encode, quotes_tokens=rendered.quotes_tokens)
-        if self._truncation == "tokens":
-            tokens: list[int] | None = self._fit(encode(rendered.text), room)
-        else:
-            tokens = encode_within(encode, rendered.text, room.most)
-        if self._truncation == "messages" and (tokens is None or len(tokens) > room.wanted):
-            messages, rendered, tokens = self._shortened(template, messages, options, room)
-        if tokens is None or len(tokens) > room.most:
-            raise self._too_long(tokens, room)
-        notes = template.audit(messages, options, rendered)
-        conversation = Conversation(messages, options.tools or None, options.choice)
-        return _Prompt(self._checked(tokens, "prompt"), conversation, tuple(notes))
+        continues = options.continues(messages)
+        # What is scored is an answer, so it must not stand where the model expects its reasoning.
+        skips_thinking = scoring and not reasoning.is_chosen(options)
+        if skips_thinking:
+            options = reasoning.switched_off(options)
 
-    def _shortened(
-        self, template: ChatTemplate, messages: list[Message], options: ChatOptions, room: _Room
-    ) -> tuple[list[Message], Rendered, list[int] | None]:
-        def attempt(kept: list[Message]) -> tuple[list[Message], Rendered, list[int] | None]:
-            text, quotes_tokens = rendered = template.render(kept, options)
-            return kept, rendered, encode_within(partial(template.encode, quotes_tokens=quotes_tokens), text, room.most)
+        def attempt(kept: list[Message]) -> tuple[Rendered, list[int] | None]:
+            rendered = template.render(kept, options)
+            text = reasoning.closed(rendered.text) if skips_thinking and not continues else rendered.text
+            encode = partial(template.encode, quotes_tokens=rendered.quotes_tokens)
+            return rendered, encode_within(encode, text, room.most)
 
         def count(kept: list[Message]) -> float:
-            tokens = attempt(kept)[2]
+            tokens = attempt(kept)[1]
             return math.inf if tokens is None else len(tokens)
 
-        # Where the system message and the tools leave no such room, the conversation runs whole if it can.
-        return attempt(truncated(messages, room.wanted, count, self.tokenizer) or messages)
-
-    def _tokens_of(self, encode: Encode, text: str, room: _Room) -> list[int]:
-        if self._truncation == "tokens":
-            return encode(text)
-        if self._truncation:
-            return encode(enough_of_end(encode, text, room.most))
-        if (tokens := encode_within(encode, text, room.most)) is None:
-            raise self._too_long(None, room)
-        return tokens
+        rendered, tokens = attempt(messages)
+        if self._truncate and (tokens is None or len(tokens) > room.wanted):
+            # Where the system message and the tools leave no such room, the conversation runs whole if it can.
+            messages = truncated(messages, room.wanted, count, self.tokenizer) or messages
+            rendered, tokens = attempt(messages)
+        if tokens is None or len(tokens) > room.most:
+            raise self._too_long(tokens, room)
+        check_nothing_left_out(template, messages, options, rendered.text)
+        arguments = options.chat_template_kwargs or None
+        conversation = Conversation(messages, options.tools or None, options.choice, arguments, continues)
+        notes = (QUOTED_TOKEN_NOTE,) if rendered.quotes_tokens else ()
+        return _Prompt(self._checked(tokens, "prompt"), conversation, notes)
 
     def _encode_continuations(self, given: Any) -> list[list[int]]:
         given = plain(given)
@@ -212,10 +242,10 @@ class PromptEncoder:
 
     def _fit(self, tokens: list[int], room: _Room) -> list[int]:
         """Check the prompt's length, or cut its oldest tokens after any BOS."""
-        allowed = room.wanted if self._truncation else room.most
+        allowed = room.wanted if self._truncate else room.most
         if len(tokens) <= allowed:
             return tokens
-        if not self._truncation or allowed < 1:
+        if not self._truncate or allowed < 1:
             raise self._too_long(tokens, room)
         bos = tokens[:1] if tokens[0] == self.tokenizer.bos_token_id and allowed > 1 else []
         return bos + tokens[len(tokens) - allowed + len(bos) :]
@@ -225,6 +255,25 @@ class PromptEncoder:
         count = f"more than {most}" if tokens is None else len(tokens)
         message = f"the prompt has {count} tokens, but only {most} fit a context of {self.max_length}"
         return RowError("prompt_too_long", message, "prompt")
+
+
+def settle_max_tokens(decoding: DecodingConfig, checkpoint: Checkpoint, config: InputConfig) -> DecodingConfig:
+    """`decoding` with a written `max_tokens`, for a job to store. A model that thinks gets room to finish.
+
+    A request that still has none gets the same default from `PromptEncoder.request`, by its own template arguments.
+    """
+    return PromptEncoder.of(checkpoint, config).settle_max_tokens(decoding)
+
+
+def _check_no_arguments(options: ChatOptions, why_not: str) -> None:
+    """Raises `RowError` for what only a chat template could show the model."""
+    for name in ("tools", "chat_template_kwargs"):
+        if getattr(options, name):
+            raise invalid_row(f"{name} need a chat template, which {why_not}; remove them", name)
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list) and isinstance(prompt[0], Mapping)
 
 
 def is_token_list(value: Any) -> bool:

@@ -1,45 +1,34 @@
-"""What a record's columns ask for: its prompt, settings and tools. Jobs and `LLM` share these rules."""
+"""How a record's columns become a row: its prompt, settings and tools. Jobs and `LLM` share these rules."""
 
 import json
-import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from draftline.configs import DecodingConfig, InputConfig
 from draftline.errors import RefusedError, RowError, invalid_row
-from draftline.prompts.arrow_records import as_records, record_values, without_padding
+from draftline.prompts.arrow_records import without_padding
+from draftline.prompts.chat.messages import FINAL_ASSISTANT_CHOICES
 from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.columns import (
     CONVERSATION_COLUMNS,
-    ID_COLUMNS,
-    PROMPT_COLUMNS,
     cell,
     context_candidates,
-    find_column,
     fold,
-    id_text,
-    missing_column,
+    history_candidates,
+    system_candidates,
 )
+from draftline.prompts.rows import Row
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _LONGEST_CACHED_OVERRIDE = 2**16
 
-
-@dataclass
-class Fields:
-    decoding: DecodingConfig
-    prompt: Any = None
-    continuation: Any = None
-    chat: ChatOptions = field(default_factory=ChatOptions)
-    error: RowError | None = None
-    id: str | None = None
-    """Set by `read_table`, if the table has an id column."""
+Cells = Callable[[str | None], Any]
+"""Gives a record's value in the named column, or None."""
 
 
 class RecordRules:
-    """`render` makes the prompt from the whole record, in place of a prompt column."""
+    """Turns records into rows. `render` makes the prompt from the whole record, in place of a prompt column."""
 
     def __init__(
         self, config: InputConfig, decoding: DecodingConfig, render: Callable[[Mapping[str, Any]], str] | None = None
@@ -47,20 +36,28 @@ class RecordRules:
         self._config, self._decoding, self._render = config, decoding, render
         self._cached_override = lru_cache(maxsize=1024)(self._override)
 
-    def fields(self, record: Mapping[str, Any], prompt_column: str | None, *, from_arrow: bool) -> Fields:
+    def fields(
+        self, record: Mapping[str, Any], prompt_column: str | None, *, from_arrow: bool, id: str = "", origin: str = ""
+    ) -> Row:
+        """The record's row. A record that cannot be used gives a row with an `error`."""
+
         def value(column: str | None) -> Any:
             return without_padding(cell(record, column)) if from_arrow else cell(record, column)
 
-        config, fields = self._config, Fields(self._decoding)
-        fields.chat = ChatOptions(value(config.tools_column), value(config.chat_template_kwargs_column))
+        config, row = self._config, Row(id, origin, self._decoding)
         try:
-            fields.decoding = self.decoding(value("decoding"))
-            fields.prompt = self._render(record) if self._render else self._prompt(value, prompt_column)
-            if fields.decoding.strategy == "score":
-                fields.continuation = value(config.continuation_column)
-        except RowError as error:
-            fields.error = error
-        return fields
+            row.chat = ChatOptions(value(config.tools_column), value(config.chat_template_kwargs_column))
+            row.decoding = self.decoding(value("decoding"))
+            if self._render:
+                prompt = self._render(without_padding(record) if from_arrow else record)
+            else:
+                prompt = self._read_prompt(value, prompt_column)
+            row.prompt = self._with_earlier_turns(prompt, value, None if self._render else prompt_column)
+            if row.decoding.strategy == "score":
+                row.continuation = value(config.continuation_column)
+        except (RowError, RefusedError) as error:
+            row.error = RowError.of(error)
+        return row
 
     def decoding(self, overrides: Any) -> DecodingConfig:
         """The job's settings under a value of the `decoding` column. Raises `RowError`."""
@@ -80,97 +77,67 @@ class RecordRules:
         except RefusedError as error:
             raise invalid_row(f"decoding: {error}", error.field) from None
 
-    def _prompt(self, value: Callable[[str], Any], column: str | None) -> Any:
+    def _read_prompt(self, value: Cells, column: str | None) -> Any:
         if column is None:
             raise invalid_row("the file has no prompt column", "prompt")
         prompt = as_prompt(value(column), column)
-        if fold(column) == "conversations" and isinstance(prompt, list) and _is_text(system := value("system")):
-            has_own = any(isinstance(turn, Mapping) and turn.get("role") == "system" for turn in prompt)
-            prompt = prompt if has_own else [{"role": "system", "content": system}, *prompt]
-        for name in context_candidates(self._config, column):
-            context = value(name)
-            if isinstance(context, list | dict | bytes) and context:
-                raise invalid_row(
-                    f"the {name} column is not text; use input.template, or input.context_column: null", name
-                )
-            if _is_text(prompt) and context not in (None, [], {}) and str(context).strip():
-                return f"{prompt}\n\n{context}"
+        name, context = _first_filled(value, context_candidates(self._config, column))
+        return prompt if name is None else _with_context(prompt, context, name)
+
+    def _with_earlier_turns(self, prompt: Any, value: Cells, prompt_column: str | None) -> Any:
+        """The prompt after the record's own system message and history, if it has either."""
+        if prompt is None or (isinstance(prompt, str | list) and not prompt):
+            return prompt  # the encoder says what is wrong with it
+        column, history = _first_filled(value, history_candidates(self._config, prompt_column))
+        if column and (earlier := _history_messages(history, column)):
+            messages = self._as_conversation(prompt, column, "history_column")
+            opening = 1 if _has_system(messages) else 0
+            prompt = [*messages[:opening], *earlier, *messages[opening:]]
+        column, system = _first_filled(value, system_candidates(self._config, prompt_column))
+        if column:
+            prompt = _with_system(self._as_conversation(prompt, column, "system_column"), system, column)
         return prompt
+
+    def _as_conversation(self, prompt: Any, column: str, setting: str) -> list[Any]:
+        if _is_conversation(prompt):
+            return list(prompt)
+        if isinstance(prompt, str) and self._config.chat is not False:
+            return [{"role": "user", "content": prompt}]
+        raise _unusable(column, "needs the chat template, which this prompt does not get", setting)
 
 
 def as_prompt(given: Any, column: str) -> Any:
     """A prompt cell, with any conversation in it as chat messages. Raises `RowError`."""
     if isinstance(given, str) and fold(column) in CONVERSATION_COLUMNS and given.lstrip().startswith("["):
         given = _parse_json(given, fold(column))  # how a CSV cell holds a conversation
-    if isinstance(given, list) and given and isinstance(given[0], Mapping):
-        return [_as_message(turn) for turn in given]
-    return given
+    return [_sharegpt_message(turn) for turn in given] if _is_conversation(given) else given
 
 
 def ends_with_assistant(prompt: Any) -> bool:
-    last = prompt[-1] if isinstance(prompt, list) and prompt else None
+    last = prompt[-1] if isinstance(prompt, list | tuple) and prompt else None
     return isinstance(last, Mapping) and last.get("role") == "assistant"
 
 
-def final_assistant_warning(rows: int, setting: str = "input.final_assistant") -> str:
-    return (
-        f"{rows:,} row(s) end with an assistant turn, so the model sees that answer and writes another after it. "
-        f"Set {setting} to drop (remove the turn), continue (go on writing it) or reply (as now)"
-    )
+def final_assistant_refusal(rows: int, setting: str = "input.final_assistant") -> RefusedError:
+    """The refusal of that many rows that end with an assistant turn, when nothing says what to do with the turn."""
+    return RefusedError(f"{rows:,} row(s) end with an assistant turn; set {setting} {FINAL_ASSISTANT_CHOICES}", setting)
 
 
-def read_table(table: Any, decoding: DecodingConfig) -> list[Fields] | None:
-    """The rows of a pandas or Polars frame, a Hugging Face dataset or an Arrow table. None for anything else."""
-    records = _records_of(table)
-    if not records:
-        return None if records is None else []
-    columns = tuple(dict.fromkeys(name for record in records for name in record))
-    prompt_column, id_column = find_column(columns, PROMPT_COLUMNS), find_column(columns, ID_COLUMNS)
-    if prompt_column is None:
-        names = " or ".join(map(repr, PROMPT_COLUMNS))
-        raise missing_column(f"no column is named {names}", list(columns), "rename one, or pass that column alone")
-    rules, rows = RecordRules(InputConfig(), decoding), []
-    for record in records:
-        fields = rules.fields(record, prompt_column, from_arrow=True)
-        fields.id = id_text(cell(record, id_column))
-        if id_column and fields.id is None:
-            fields.error = invalid_row(f"its {id_column} is empty, or is neither text nor a number", "id")
-        rows.append(fields)
-    return rows
+def final_assistant_warning(rows: int) -> str:
+    return str(final_assistant_refusal(rows))
 
 
-def _records_of(table: Any) -> list[dict[str, Any]] | None:
-    def is_a(library: str, *classes: str) -> bool:
-        """The caller has imported the library if this is one of its objects."""
-        return library in sys.modules and isinstance(table, tuple(getattr(sys.modules[library], c) for c in classes))
-
-    if is_a("datasets", "DatasetDict", "IterableDatasetDict"):
-        raise RefusedError(f"the dataset has splits ({', '.join(map(str, table))}); pass one of them")
-    if is_a("datasets", "Dataset", "IterableDataset"):
-        return list(table.with_format(None))
-    if is_a("pandas", "DataFrame"):
-        if table.columns.has_duplicates:
-            raise RefusedError("the frame has two columns of the same name; rename one")
-        if table.index.name is not None and table.index.name not in table.columns:
-            table = table.reset_index()
-        return _plain(table.astype(object).where(table.notna(), None).rename(columns=str).to_dict("records"))
-    if is_a("polars", "DataFrame"):
-        return list(table.to_dicts())
-    if is_a("pyarrow", "Table", "RecordBatch"):
-        return [record or {} for record in record_values(as_records(sys.modules["pyarrow"].table(table)))]
-    return None
+def _with_context(instruction: Any, context: Any, column: str) -> Any:
+    """Alpaca and Dolly: the text that an instruction is about follows it after a blank line."""
+    if isinstance(context, list | dict | bytes):
+        raise _unusable(column, "is not text", "context_column")
+    if isinstance(instruction, list) and instruction:
+        raise _unusable(column, "can only follow a prompt that is text", "context_column")
+    return f"{instruction}\n\n{context}" if isinstance(instruction, str) and instruction.strip() else instruction
 
 
-def _plain(value: Any) -> Any:
-    """With NumPy's arrays and numbers as Python's."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _as_message(turn: Any) -> Any:
-    """ShareGPT writes a turn as `from` and `value`."""
+def _sharegpt_message(turn: Any) -> Any:
+    """ShareGPT: a turn is written as `from` and `value`. Any other turn is returned as it is."""
     if not isinstance(turn, Mapping) or turn.get("role") is not None or not isinstance(turn.get("from"), str):
         return turn
     speaker, said = fold(turn["from"]), turn.get("value")
@@ -181,8 +148,44 @@ def _as_message(turn: Any) -> Any:
     return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": said}
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip())
+def _history_messages(history: Any, column: str) -> list[Any]:
+    """Alpaca's history: pairs of a question and its answer, oldest first. A list of messages is read too."""
+    if isinstance(history, str) and history.lstrip().startswith("["):
+        history = _parse_json(history, column)
+    if _is_conversation(history):
+        return [_sharegpt_message(turn) for turn in history]
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise _unusable(column, "holds neither [question, answer] pairs nor messages", "history_column")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
+
+
+def _with_system(messages: list[Any], system: Any, column: str) -> list[Any]:
+    """A system column opens a conversation that has no system message of its own."""
+    if not isinstance(system, str):
+        raise _unusable(column, "is not text", "system_column")
+    return messages if _has_system(messages) else [{"role": "system", "content": system}, *messages]
+
+
+def _has_system(messages: list[Any]) -> bool:
+    return isinstance(messages[0], Mapping) and messages[0].get("role") in ("system", "developer")
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+
+
+def _first_filled(value: Cells, columns: tuple[str, ...]) -> tuple[str | None, Any]:
+    """The name and value of the first of these columns that is not blank in this record."""
+    for column in columns:
+        found = value(column)
+        if found not in (None, [], {}, b"") and not (isinstance(found, str) and not found.strip()):
+            return column, found
+    return None, None
+
+
+def _unusable(column: str, problem: str, setting: str) -> RowError:
+    return invalid_row(f"the {column} column {problem}; to ignore it, remove it or set input.{setting}: null", column)
 
 
 def _parse_json(text: str, column: str) -> Any:

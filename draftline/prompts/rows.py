@@ -1,4 +1,4 @@
-"""A job's row on its way into the engine."""
+"""A row on its way into the engine."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +14,11 @@ from draftline.prompts.encoder import PromptEncoder
 
 @dataclass(slots=True)
 class Row:
+    """One prompt with all that it asks for, from a job's record or a call of `LLM`."""
+
     id: str
     origin: str
-    """Where the user can find it, such as `a.jsonl line 3`."""
+    """Where the user can find it, such as `a.jsonl line 3`. Empty where the caller holds the row itself."""
     decoding: DecodingConfig
     prompt: Any = None
     continuation: Any = None
@@ -30,11 +32,13 @@ class Row:
     nbytes: int = 0
     """The size of its input record."""
 
-    def failed(self, code: str, message: str) -> Result:
-        return Result.failed(self.id, RowError(code, f"{self.origin}: {message}"))
+    def failed(self, code: str, message: str, field: str | None = None) -> Result:
+        return Result.failed(self.id, RowError(code, f"{self.origin}: {message}" if self.origin else message, field))
 
 
 class RowEncoder:
+    """Turns a job's rows into requests. Making one refuses settings that no row could run under."""
+
     def __init__(self, checkpoint: Checkpoint, config: InputConfig) -> None:
         self._usual = PromptEncoder.of(checkpoint, config)
         self._verbatim = PromptEncoder.of(checkpoint, config, verbatim=True)
@@ -43,14 +47,14 @@ class RowEncoder:
     def encode(self, row: Row) -> Request | Result:
         """The row's request, or its result if it is already an error."""
         if row.error:
-            return row.failed(row.error.code, row.error.message)
+            return row.failed(row.error.code, row.error.message, row.error.field)
         if row.request:
             return row.request
         try:
             encoder = self._verbatim if row.verbatim else self._usual
             return encoder.request(row.id, row.prompt, row.decoding, row.continuation, row.chat)
         except RowError as error:
-            return row.failed(error.code, error.message)
+            return row.failed(error.code, error.message, error.field)
 
     def finish(self, request: Request | None, result: Result) -> Result:
         """The engine's result with its chat columns. `request` is None for a row that never reached the engine."""

@@ -1,5 +1,6 @@
 """Jinja templates over a row's columns, with a bound on the work that one row may take."""
 
+import inspect
 from collections.abc import Mapping, Sized
 from typing import Any, cast
 
@@ -33,7 +34,8 @@ class Template:
             tree = environment.parse(source)
             self._names = sorted(meta.find_undeclared_variables(tree))
             keys = [item.arg for item in tree.find_all(nodes.Getitem) if item.node == nodes.Name(_WHOLE_ROW, "load")]
-            self._template = environment.from_string(_Metered().visit(tree).set_environment(environment))
+            tree = _Metered().visit(_DotsAreFields().visit(tree))
+            self._template = environment.from_string(tree.set_environment(environment))
         except jinja2.TemplateSyntaxError as error:
             raise RefusedError(f"{name} is not valid Jinja at line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
@@ -48,9 +50,9 @@ class Template:
 
     def render(self, values: Mapping[str, Any]) -> str:
         context: dict[str, Any] = {_WHOLE_ROW: {name: value for name, value in values.items() if not is_null(value)}}
-        context |= {name: value for name in self._names if (value := cell(values, name)) is not None}
         pieces, length = [], 0
         try:
+            context |= {name: value for name in self._names if (value := cell(values, name)) is not None}
             for piece in self._template.generate(context | {_STEPS: [0]}):
                 pieces.append(piece)
                 _check_length(length := length + len(piece))
@@ -69,6 +71,13 @@ class _Missing(jinja2.StrictUndefined):
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**"})
 
+    def getitem(self, holder: Any, key: Any) -> Any:
+        """A field or element. Jinja would give a method of that name in place of a missing field."""
+        if isinstance(holder, str) and isinstance(key, str):
+            raise TypeError(f"it asks for the field {shortened(key, 60)!r} of a value that is text")
+        found = super().getitem(holder, key)
+        return self.undefined(obj=holder, name=key) if inspect.isroutine(found) else found
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _spend(context, _STEPS_PER_CALL)
         return _built(context, super().call(context, function, *args, **kwargs))
@@ -82,6 +91,21 @@ class _Environment(ImmutableSandboxedEnvironment):
             if operator == "*" and isinstance(items, Sized) and isinstance(times, int):
                 _check_length(len(items) * times)
         return _built(context, super().call_binop(context, operator, left, right))
+
+
+class _DotsAreFields(NodeTransformer):
+    """Reads `order.items` as `order['items']`, where Jinja would give dict's method. `order.items()` stays a call."""
+
+    def visit_Getattr(self, node: nodes.Getattr) -> nodes.Node:
+        return nodes.Getitem(self.visit(node.node), nodes.Const(node.attr), node.ctx).set_lineno(node.lineno)
+
+    def visit_Call(self, node: nodes.Call) -> nodes.Node:
+        is_method = isinstance(node.node, nodes.Getattr)
+        self.generic_visit(node)
+        if is_method:
+            field = cast(nodes.Getitem, node.node)
+            node.node = nodes.Getattr(field.node, cast(nodes.Const, field.arg).value, field.ctx, lineno=field.lineno)
+        return node
 
 
 class _Metered(NodeTransformer):

@@ -51,9 +51,13 @@ def test_the_chat_keywords(llm):
     assert prompt_of(llm.generate([answered], final_assistant="continue", max_tokens=1)[0]).endswith("assistant\nAt")
     [result] = llm.generate("Hi", chat_template_kwargs={"enable_thinking": False}, max_tokens=1)
     assert prompt_of(result).endswith("</think>\n\n")
-    with pytest.warns(UserWarning, match="2 row.*drop.*continue.*reply"):
+    with pytest.raises(draftline.RefusedError, match=r"2 row.*drop.*continue.*reply"):
         llm.generate([answered, ASK, answered], max_tokens=1)
-    with pytest.warns(UserWarning, match="special_tokens: parse") as warned:
+    with pytest.raises(draftline.RefusedError, match="set final_assistant"):
+        llm.stream(answered)
+    with pytest.raises(draftline.RefusedError, match="'enable_thinkng'"):
+        llm.generate([ASK], chat_template_kwargs={"enable_thinkng": False})
+    with pytest.warns(UserWarning, match="special_tokens to parse") as warned:
         as_text, _ = llm.generate([quote, quote], max_tokens=1)
     [parsed] = llm.generate([quote], special_tokens="parse", max_tokens=1)
     ends = [result.prompt_token_ids.count(TOKENIZER.eos_token_id) for result in (as_text, parsed)]

@@ -11,8 +11,8 @@ from draftline.configs import DecodingConfig, InputConfig
 from draftline.errors import RefusedError, RowError
 from draftline.prompts import tokenizing
 from draftline.prompts.chat.options import ChatOptions
-from draftline.prompts.chat.template import QUOTED_TOKEN_NOTE, UNUSED_CALLS_NOTE, UNUSED_TOOLS_NOTE
-from draftline.prompts.encoder import SCORING_IN_REASONING_NOTE, PromptEncoder
+from draftline.prompts.chat.template import QUOTED_TOKEN_NOTE
+from draftline.prompts.encoder import PromptEncoder
 from tests.chat_models import CLOCK, KINDS, TEMPLATE, TIDE, assistant, describe, described, make_tokenizer, user
 
 SAMPLE, SCORE = DecodingConfig(max_tokens=40), DecodingConfig(strategy="score")
@@ -89,15 +89,8 @@ def test_tool_history_renders_as_its_parsed_form(model):
     assert "message 2" in failure(model, [ASK, called("{port"), result]).message
 
 
-def test_what_a_template_passes_over_is_noted():
-    plain = describe(make_tokenizer("byte_level", "{% for m in messages %}{{ m.content }}<|sep|>{% endfor %}"))
-    assert encode(plain, [ASK, called("{}"), ASK], tools=[TIDE]).notes == (UNUSED_TOOLS_NOTE, UNUSED_CALLS_NOTE)
-    assert encode(described("byte_level"), "Hi", tools=[TIDE], chat=False).notes == (UNUSED_TOOLS_NOTE,)
-
-
 def test_a_final_assistant_turn(model):
     for setting, wanted in {
-        None: expected(model, ANSWERED),
         "reply": expected(model, ANSWERED),
         "drop": expected(model, ANSWERED[:1]),
         "continue": expected(model, ANSWERED, continue_final_message=True),
@@ -186,12 +179,10 @@ def test_truncation_keeps_the_markup_and_the_end_of_one_long_message(model, max_
     assert 512 - left - 16 <= len(request.prompt_token_ids) <= 512 - left
 
 
-def test_truncating_plain_text_and_truncating_by_tokens(model):
+def test_truncating_plain_text(model):
     text = "The tide is high. " * 3000
     tokens = model.tokenizer.encode(text)
     assert encode(model, text, chat=False, on_too_long="truncate").prompt_token_ids == tokens[:1] + tokens[-471:]
-    request = encode(model, text, on_too_long="truncate", truncation="tokens")
-    assert request.prompt_token_ids == expected(model, [user(text)])[-511:]
     assert failure(model, "Hi", system=text, on_too_long="truncate").code == "prompt_too_long"
 
 
@@ -209,10 +200,3 @@ def test_a_continuation_is_the_text_given(model, text):
     request = encode(model, "The light", None, SCORE, text, chat=False)
     whole = model.tokenizer.decode(request.prompt_token_ids + request.continuations[0], skip_special_tokens=True)
     assert whole == "The light" + text
-
-
-def test_scoring_inside_an_open_think_block_is_noted(model):
-    def notes(**kwargs):
-        return encode(model, "Is <think> a tag?", None, SCORE, ["yes", "no"], chat_template_kwargs=kwargs).notes
-
-    assert (notes(opens_thinking=True), notes(enable_thinking=False), notes()) == ((SCORING_IN_REASONING_NOTE,), (), ())

@@ -7,7 +7,7 @@ import pytest
 
 from draftline import RefusedError
 from draftline.configs import DecodingConfig
-from draftline.prompts.layouts import read_table
+from draftline.prompts.tables import read_table
 
 BASE = DecodingConfig(seed=3)
 
@@ -41,7 +41,7 @@ def test_every_kind_of_table_gives_the_same_rows(table):
         {"id": None, "instruction": "Lost.", "input": "", "decoding": None, "tools": tools[2]},
     ]
     rows = read_table(table(records), BASE)
-    assert [(row.id, row.prompt) for row in rows] == [("1", "Add.\n\n1 + 1"), ("2", "Greet."), (None, "Lost.")]
+    assert [(row.id, row.prompt) for row in rows] == [("1", "Add.\n\n1 + 1"), ("2", "Greet."), ("2", "Lost.")]
     assert [(row.decoding.n, row.decoding.stop, row.decoding.seed) for row in rows[:2]] == [(2, [], 3), (1, ["."], 3)]
     assert [row.chat.tools for row in rows] == tools
     assert [row.error and row.error.field for row in rows] == [None, None, "id"]

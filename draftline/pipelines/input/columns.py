@@ -1,22 +1,28 @@
 """Checking a job's settings against the columns that its input has."""
 
 from draftline.configs import InputConfig
-from draftline.prompts.columns import find_column, missing_column, prompt_candidates
+from draftline.prompts.columns import find_column, image_candidates, missing_column, prompt_candidates, unread_images
 from draftline.prompts.template import Template
 
-_OPTIONAL_COLUMNS = ("continuation_column", "context_column", "tools_column", "chat_template_kwargs_column")
+_OPTIONAL_COLUMNS = (
+    *("continuation_column", "context_column", "system_column", "history_column", "image_column"),
+    *("tools_column", "chat_template_kwargs_column"),
+)
 
 
 def check_prompt_source(config: InputConfig, columns: list[str]) -> None:
-    """Refuse settings under which no row with these columns could have a prompt, or a column that they name."""
+    """Refuse settings under which no row with these columns could have its whole prompt."""
+    names = tuple(columns)
     for key in _OPTIONAL_COLUMNS:
         named = getattr(config, key)
-        if named not in (None, InputConfig.model_fields[key].default) and not find_column(tuple(columns), (named,)):
+        if named not in (None, InputConfig.model_fields[key].default) and not find_column(names, (named,)):
             raise missing_column(f"no column is named {named!r}", columns, f"correct input.{key}")
+    if images := find_column(names, image_candidates(config)):
+        raise unread_images(images, "set input.image_column: null")
     if config.template is not None:
         for variable in Template(config.template).variables:
-            if not find_column(tuple(columns), (variable,)):
+            if not find_column(names, (variable,)):
                 raise missing_column(f"input.template uses {variable!r}, which is no column", columns, "correct it")
-    elif not find_column(tuple(columns), prompt_candidates(config)):
-        names = " or ".join(map(repr, prompt_candidates(config)))
-        raise missing_column(f"no column is named {names}", columns, "set input.prompt_column or input.template")
+    elif not find_column(names, prompt_candidates(config)):
+        wanted = " or ".join(map(repr, prompt_candidates(config)))
+        raise missing_column(f"no column is named {wanted}", columns, "set input.prompt_column or input.template")

@@ -4,16 +4,25 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draftline.errors import invalid_row
+from draftline.errors import invalid_row, shortened
 from draftline.prompts.chat.options import definition, within_limit
 
 Message = dict[str, Any]
 
+FINAL_ASSISTANT_CHOICES = (
+    "to drop (remove that turn, as for a reference answer), continue (go on writing it) or reply (answer after it)"
+)
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("thinking", "reasoning")
+
 
 def clean_messages(given: list[Any], *, system: str | None, final_assistant: str | None) -> list[Message]:
-    """Raises `RowError`. `system` opens a conversation that has no system message of its own."""
+    """The messages as a template reads them. `system` opens a conversation that has none. Raises `RowError`."""
     within_limit("messages", given)
     messages = [_clean(number, message) for number, message in enumerate(given, 1)]
+    if final_assistant is None and messages[-1]["role"] == "assistant":
+        problem = f"the messages end with an assistant turn; set final_assistant {FINAL_ASSISTANT_CHOICES}"
+        raise invalid_row(problem, "final_assistant")
     if final_assistant == "drop" and messages[-1]["role"] == "assistant":
         messages.pop()
         if not messages:
@@ -38,18 +47,40 @@ def _clean(number: int, message: Any) -> Message:
     cleaned = {key: value for key, value in message.items() if value is not None}
     if cleaned["role"] == "developer":  # OpenAI's newer name, which templates do not know
         cleaned["role"] = "system"
+    if plain(cleaned.get("images")):  # as Ollama writes them
+        raise invalid_row(f"message {number} has images, but the model is given only text", "messages")
+    if call := cleaned.pop("function_call", None):  # OpenAI's older form of one call
+        cleaned.setdefault("tool_calls", [{"type": "function", "function": call}])
     if calls := _tool_calls(number, cleaned.pop("tool_calls", [])):
         cleaned["tool_calls"] = calls
     if "reasoning" in cleaned:  # as our own replies have it
         cleaned.setdefault("reasoning_content", cleaned["reasoning"])
     content = plain(cleaned.get("content", "" if calls or "reasoning_content" in cleaned else None))
     if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise invalid_row(f"message {number} has a content part that is not text", "messages")
-        content = "".join(part["text"] for part in content)
+        parts = [_read_part(number, part, cleaned["role"]) for part in content]
+        content = "".join(text for kind, text in parts if kind in _TEXT_PARTS)
+        if thoughts := [text for kind, text in parts if kind in _REASONING_PARTS]:
+            cleaned["reasoning_content"] = "\n\n".join(thoughts)
     if not isinstance(content, str):
         raise invalid_row(f"message {number} has no text content", "messages")
     return {**cleaned, "content": content}
+
+
+def _read_part(number: int, part: Any, role: str) -> tuple[str, str]:
+    """A content part's type and text. Datasets keep the text under several names."""
+    if not isinstance(part, Mapping):
+        part = {"text": part}
+    kind = part.get("type") or "text"
+    known = (*_TEXT_PARTS, *_REASONING_PARTS) if role == "assistant" else _TEXT_PARTS
+    if kind not in known:
+        problem = f"has a content part of the type {shortened(kind, 40)!r}, which cannot be read"
+        raise invalid_row(f"message {number} {problem}; its parts may be {', '.join(known)}", "messages")
+    text = next((part[key] for key in (kind, "text", "value", "content") if part.get(key) is not None), None)
+    if kind in _REASONING_PARTS and isinstance(text, list):  # Mistral nests text parts in a thinking part
+        text = "".join(_read_part(number, each, "user")[1] for each in text)
+    if not isinstance(text, str):
+        raise invalid_row(f"message {number} has a {kind} part that holds no text", "messages")
+    return kind, text
 
 
 def _tool_calls(number: int, given: Any) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """What shapes a conversation's prompt besides its messages."""
 
+import datetime
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ _RESERVED_KWARGS = frozenset(
     {
         *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations"),
         *("max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors"),
-        *("self", "tokenize", "tokenizer_kwargs", "tools", "truncation"),
+        *("self", "strftime_now", "tokenize", "tokenizer_kwargs", "tools", "truncation"),
     }
 )
 
@@ -31,10 +32,17 @@ class ChatOptions:
     tool_choice: str | Mapping[str, str] | None = None
     """`auto`, `none`, `required`, or `{"name": ...}` for one of the tools."""
     parallel_tool_calls: bool | None = None
+    date: datetime.date | None = None
+    """The date that the template prints. Unset, it is today's in UTC."""
+    reasoning_effort: str | None = None
+    """OpenAI's level of thinking, which becomes whichever arguments the model's template has for that."""
+    default_final_assistant: str | None = None
+    """Stands in where nothing sets `final_assistant`. An OpenAI request has `reply`, which is what it means there."""
 
     @classmethod
     def of(cls, config: InputConfig) -> "ChatOptions":
-        return cls(config.tools, config.chat_template_kwargs, config.final_assistant, config.special_tokens)
+        given = (config.tools, config.chat_template_kwargs, config.final_assistant, config.special_tokens)
+        return cls(*given, date=config.date)
 
     @property
     def choice(self) -> Literal["auto", "none", "forced"]:
@@ -47,14 +55,20 @@ class ChatOptions:
         """A model that may call no tool is told of none."""
         return self.tools if self.tools and self.choice != "none" else None
 
-    def without_tools(self) -> "ChatOptions":
-        return replace(self, tools=None)
+    def continues(self, messages: list[dict[str, Any]]) -> bool:
+        """Whether the reply goes on writing the last of these messages."""
+        return self.final_assistant == "continue" and messages[-1]["role"] == "assistant"
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatOptions":
+        """These options with more template arguments. One that is given already keeps its value."""
+        return replace(self, chat_template_kwargs={**arguments, **(self.chat_template_kwargs or {})})
 
     def under(self, own: "ChatOptions") -> "ChatOptions":
         """These options with a row's own on top, which are parsed and checked. Raises `RowError`."""
         own = own.checked()
         given = {name: value for name, value in vars(own).items() if value is not None}
         given["chat_template_kwargs"] = (self.chat_template_kwargs or {}) | (own.chat_template_kwargs or {})
+        given["final_assistant"] = own.final_assistant or self.final_assistant or own.default_final_assistant
         return replace(self, **given)
 
     def checked(self) -> "ChatOptions":
@@ -71,6 +85,11 @@ class ChatOptions:
 
 
 NO_OPTIONS = ChatOptions()
+
+
+def today() -> datetime.date:
+    """Today in UTC, so that machines in different time zones agree."""
+    return datetime.datetime.now(datetime.UTC).date()
 
 
 def within_limit(field: str, value: Any) -> None:
