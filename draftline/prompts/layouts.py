@@ -123,10 +123,6 @@ def final_assistant_refusal(rows: int, setting: str = "input.final_assistant") -
     return RefusedError(f"{rows:,} row(s) end with an assistant turn; set {setting} {FINAL_ASSISTANT_CHOICES}", setting)
 
 
-def final_assistant_warning(rows: int) -> str:
-    return str(final_assistant_refusal(rows))
-
-
 def _with_context(instruction: Any, context: Any, column: str) -> Any:
     """Alpaca and Dolly: the text that an instruction is about follows it after a blank line."""
     if isinstance(context, list | dict | bytes):
