@@ -32,8 +32,9 @@ class Markers:
     @lru_cache(maxsize=4)
     def find(tokenizer: Any) -> "Markers | None":
         """From a transformers tokenizer in which each marker is one token."""
-        backend = tokenizer.backend_tokenizer
-        for pair in _MARKER_PAIRS:
+        backend, template = tokenizer.backend_tokenizer, str(tokenizer.chat_template or "")
+        # A vocabulary may hold several pairs. The one that the chat template names is the one in use.
+        for pair in sorted(_MARKER_PAIRS, key=lambda pair: pair[1] not in template):
             opening, closing = map(backend.token_to_id, pair)
             if opening is not None and closing is not None:
                 spellings = ("\n", "\n\n", "Ċ", "ĊĊ", "<0x0A>")  # plain, byte-level and byte-fallback vocabularies
@@ -77,3 +78,33 @@ class Thinking(NamedTuple):
     def forced(self, budget: int | None) -> int | None:
         """The closing marker, if it must come next."""
         return self.markers.close if self.inside and budget is not None and self.spent >= budget else None
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The tokens of the harmony format, in which gpt-oss reasons in one message and answers in the next."""
+
+    start: int
+    channel: int
+    message: int
+    end: int
+
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def find(tokenizer: Any) -> "Channels | None":
+        names = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+        tokens = [tokenizer.backend_tokenizer.token_to_id(name) for name in names]
+        return None if None in tokens else Channels(*tokens)
+
+    def awaits_channel(self, prompt: Sequence[int]) -> bool:
+        """Whether `prompt` ends in a message's header, before its channel."""
+        marks = (self.start, self.channel, self.message, self.end)
+        return next((token for token in reversed(prompt) if token in marks), None) == self.start
+
+    def lark(self, answer: str, eos: Iterable[int], *, with_header: bool) -> str:
+        """A grammar for any reasoning and then the rule `answer`. `with_header` says that the rule writes its own."""
+        start, channel, message, end = (f"<[{token}]>" for token in (self.start, self.channel, self.message, self.end))
+        thought = f"<[^{','.join(map(str, sorted({self.end, *eos})))}]>*"
+        reasoning = f'{channel} "analysis" {message} {thought} {end} {start} "assistant"'
+        header = "" if with_header else f'{channel} "final" {message}'
+        return f"start: ({reasoning})? {header} answer\nanswer: {answer}\n"

@@ -1,11 +1,22 @@
 """A stored candidate as chat messages."""
 
 import contextlib
+import hashlib
 import json
+import string
 from collections.abc import Mapping
 from typing import Any
 
 Message = dict[str, Any]
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+_ID_LENGTH = 9
+
+
+def call_id(*key: Any) -> str:
+    """A tool call's id, which follows from `key` alone. Mistral's templates take only nine letters and digits."""
+    digest = hashlib.sha256(json.dumps(key).encode()).digest()
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:_ID_LENGTH])
 
 
 def split_conversation(candidate: Mapping[str, Any], *, continues: bool) -> tuple[list[Message], Message]:
@@ -18,7 +29,12 @@ def split_conversation(candidate: Mapping[str, Any], *, continues: bool) -> tupl
     if candidate.get("reasoning"):
         reply["reasoning_content"] = candidate["reasoning"]  # the key that chat templates read
     if candidate.get("tool_calls"):
-        reply["tool_calls"] = [{"type": "function", "function": _function(call)} for call in candidate["tool_calls"]]
+        # The prompt is part of the key, so that the calls of two turns never share an id.
+        key = (candidate.get("id"), candidate.get("index"), candidate["prompt_messages"])
+        reply["tool_calls"] = [
+            {"id": call_id(*key, number), "type": "function", "function": _function(call)}
+            for number, call in enumerate(candidate["tool_calls"])
+        ]
     return prompt, reply
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from draftline.configs import DecodingConfig
 from draftline.decoding.grammar import Grammars
+from draftline.decoding.thinking import Markers
 from draftline.engine.checks import RequestChecker
 from draftline.errors import RowError
 from draftline.prompts.chat.options import ChatOptions
@@ -22,13 +23,15 @@ SCHEMAS = {"tide": TIDE["function"]["parameters"], "clock": {"maxProperties": 0}
 def draw_calls(name, kind, seeds, **options):
     checkpoint, encoder, parser = family(name, kind)
     options = ChatOptions([TIDE, CLOCK, MAP], {"enable_thinking": False}, **options)
-    request = encoder.request("0", [user("When?")], DecodingConfig(constrain_reasoning=True), None, options)
+    request = encoder.request("0", [user("When?")], DecodingConfig(), None, options)
     grammars, eos = Grammars(checkpoint), checkpoint.tokenizer.eos_token_id
+    reasoning = {markers.open} if (markers := Markers.find(checkpoint.tokenizer)) else set()
     for draw in map(random.Random, seeds):
         matcher, tokens = grammars.start(request), []
         while eos not in tokens:
             bits = int.from_bytes(matcher.mask(), "little")
-            tokens.append(draw.choice([token for token in range(checkpoint.vocab_size) if bits >> token & 1]))
+            allowed = [token for token in range(checkpoint.vocab_size) if bits >> token & 1]
+            tokens.append(draw.choice([token for token in allowed if tokens or token not in reasoning]))
             matcher.consume(tokens[-1:])
         parts = parser.stream(request).push(tokens, "stop")
         assert (parts.reasoning, parts.content) == ("", "")

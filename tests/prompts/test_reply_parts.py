@@ -136,8 +136,6 @@ def test_markers_inside_a_grammars_answer_are_part_of_it():
     assert parse("qwen3", "byte_level", answer, decoding=decoding) == (None, answer, None)
     assert parse("qwen3", "byte_level", f"<think>Hm.</think>\n\n{answer}", decoding=decoding) == ("Hm.", answer, None)
     assert parse("qwen3", "metaspace", "Hm.</think> a", decoding=DecodingConfig(choices=[" a"]), **OPENED)[1] == " a"
-    held = DecodingConfig(json_schema={"type": "object"}, constrain_reasoning=True)
-    assert parse("qwen3", "byte_level", answer, decoding=held, **OPENED) == (None, answer, None)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -1,6 +1,7 @@
-"""The grammar behind `tool_choice: required` and a named tool."""
+"""The grammars behind `tool_choice: required`, a named tool, and tools with `strict: true`."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,48 +9,96 @@ from draftline.configs import DecodingConfig
 from draftline.decoding.grammar import json_rule
 from draftline.decoding.spelling import Spelling
 from draftline.errors import RefusedError, invalid_row
+from draftline.prompts.chat.call_formats import NAME, CallLayout, escaped
 from draftline.prompts.chat.formats import ReplyFormat
 from draftline.prompts.chat.options import ChatOptions, definition
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_MARKER = re.compile(r"(<[^<>]+>|\[[A-Z_]+\])")
 
 
 def forcing_call(decoding: DecodingConfig, options: ChatOptions, reply_format: ReplyFormat) -> DecodingConfig:
     """`decoding`, under which the answer can only be calls whose arguments fit their tools. Raises `RowError`."""
     named = options.tool_choice["name"] if isinstance(options.tool_choice, Mapping) else None
     tools = [tool for tool in map(definition, options.tools) if named in (None, tool["name"])]
-    several = named is None and options.parallel_tool_calls is not False
-    style = reply_format.forced
-    added = {name: token for token, name in Spelling.of(reply_format.tokenizer).added.items()}
-    opening, closing = (f"<[{added[mark]}]>" if mark in added else _text(mark) for mark in (style.open, style.close))
-    if style.as_list:
-        start = f'{opening} "[" call {_repeated(", ", "call") if several else ""} "]"'
-    elif style.close:
-        more = _repeated("\n", "block") if several else ""
-        start = f'block {more}\nblock: {opening} "\\n" call "\\n" {closing}'
-    else:
-        start = "call"
+    lark = _Lark(reply_format)
     try:
-        calls = [_call(number, tool, style.arguments_key) for number, tool in enumerate(tools)]
-        choices = " | ".join(f"call_{number}" for number in range(len(tools)))
-        return decoding.with_tool_grammar("\n".join([f"start: {start}", f"call: {choices}", *calls]))
+        calls = lark.calls(tools, several=named is None and options.parallel_tool_calls is not False)
+        return decoding.with_tool_grammar(f"start: {lark.literal(''.join(lark.layout.markers[:1]))} calls\n{calls}")
     except RefusedError as error:
         raise invalid_row(str(error), "tool_choice" if error.field == "tool_choice" else "tools") from None
 
 
-def _call(number: int, tool: Mapping[str, Any], arguments_key: str) -> str:
-    """Each tool's schema stands alone, so that its references resolve."""
+def is_strict(tool: Mapping[str, Any]) -> bool:
+    return definition(tool).get("strict") is True
+
+
+def holding_calls(decoding: DecodingConfig, options: ChatOptions, reply_format: ReplyFormat) -> DecodingConfig:
+    """`decoding`, under which the model may answer freely, but a call must fit a strict tool. Raises `RowError`."""
+    if decoding.ignore_eos:
+        raise invalid_row("a tool with strict: true cannot be enforced with ignore_eos; leave one out", "tools")
+    tools = [
+        definition(tool) if is_strict(tool) else {**definition(tool), "parameters": True} for tool in options.tools
+    ]
+    lark = _Lark(reply_format)
+    try:
+        calls = lark.calls(tools, several=options.parallel_tool_calls is not False)
+        return decoding.with_tool_grammar(f"{lark.answer_or_calls()}\n{calls}")
+    except RefusedError as error:
+        raise invalid_row(str(error), "tools") from None
+
+
+class _Lark:
+    """Writes the rules for one model's calls, in llguidance's Lark syntax."""
+
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self.layout: CallLayout = reply_format.layout
+        self._tokens = {name: token for token, name in Spelling.of(reply_format.tokenizer).added.items()}
+
+    def literal(self, text: str, name: str = "") -> str:
+        """`text`, with each marker that is one token as that token. A tool's `name` is always ordinary text."""
+        pieces, pending = [], ""
+        for piece in _MARKER.split(text):
+            if piece in self._tokens and _MARKER.fullmatch(piece):
+                pieces += [_quoted(pending), f"<[{self._tokens[piece]}]>"]
+                pending = ""
+            else:
+                pending += piece.replace(NAME, escaped(name))
+        return " ".join([*pieces, _quoted(pending)]).strip()
+
+    def calls(self, tools: list[Mapping[str, Any]], *, several: bool) -> str:
+        """The rule `calls`, for what follows the opening marker. Raises `RefusedError`."""
+        layout = self.layout
+        more = f"({self.literal(layout.separator)} call)*" if several and layout.separator else ""
+        rules = [
+            f"calls: {self.literal(layout.start)} call {more} {self.literal(layout.end)}",
+            f"call: {' | '.join(f'call_{number}' for number in range(len(tools)))}",
+        ]
+        for number, tool in enumerate(tools):
+            head = self.literal(layout.head, tool["name"])
+            rules.append(f"call_{number}: {head} arguments_{number} {self.literal(layout.tail)}")
+            rules.append(f"arguments_{number}: {json_rule(_schema(tool))}")  # alone, so that its references resolve
+        return "\n".join(rules)
+
+    def answer_or_calls(self) -> str:
+        """The rule `start`, for free text that turns into `calls` at an opening marker."""
+        markers, text = self.layout.markers, "TEXT: /(?s:.*)/"
+        if header := self.layout.answer_start:
+            return f"start: {self.literal(header)} TEXT | {self.literal(markers[0])} calls\n{text}"
+        # The parser reads text, so a marker that is spelled in ordinary tokens must begin the calls too.
+        spelled = f"spelled[lazy]: TEXT ({' | '.join(map(_quoted, markers))})"
+        openings = ["spelled", *(f"TEXT <[{self._tokens[marker]}]>" for marker in markers if marker in self._tokens)]
+        return f"start: TEXT | ({' | '.join(openings)}) calls\n{spelled}\n{text}"
+
+
+def _schema(tool: Mapping[str, Any]) -> dict[str, Any]:
     parameters = tool.get("parameters") or _NO_ARGUMENTS
+    if parameters is True:  # the schema that allows anything
+        parameters = {}
     if not isinstance(parameters, Mapping):
         raise RefusedError("tools: a tool's parameters must be a JSON schema")
-    head = f'{{"name": {json.dumps(tool["name"], ensure_ascii=False)}, "{arguments_key}": '
-    schema = json_rule({"type": "object", **parameters})
-    return f'call_{number}: {_text(head)} arguments_{number} "}}"\narguments_{number}: {schema}'
+    return {"type": "object", **parameters}
 
 
-def _repeated(separator: str, rule: str) -> str:
-    return f"({_text(separator)} {rule})*"
-
-
-def _text(literal: str) -> str:
+def _quoted(literal: str) -> str:
     return json.dumps(literal, ensure_ascii=False) if literal else ""

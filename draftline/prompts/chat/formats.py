@@ -1,81 +1,73 @@
-"""How each family writes its reasoning and its tool calls, as fields of transformers' response templates."""
+"""Where one model's reasoning, answer and tool calls stand in its replies."""
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 from draftline.decoding.spelling import Spelling
 from draftline.decoding.thinking import Markers
+from draftline.prompts.chat.call_formats import (
+    HARMONY,
+    HARMONY_HEADER_REST,
+    HARMONY_START,
+    PLAIN_LIST,
+    CallFormat,
+    CallLayout,
+    Field,
+    call_format_of,
+)
 
-Field = dict[str, Any]
-
-# JSON with no marker of its own, though Llama 3 may put its tag first.
-BARE_CALLS: Field = {"open_pattern": r'(?:<\|python_tag\|>\s*)?(?=\[?\{\s*"(?:name|type)")', "content": "json"}
-_AS_FUNCTION = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-
-
-@dataclass(frozen=True)
-class JsonCalls:
-    """Calls written as `{"name": ..., "arguments": ...}`, which a grammar can enforce."""
-
-    open: str = ""
-    close: str = ""
-    as_list: bool = False
-    arguments_key: str = "arguments"
-
-    @property
-    def field(self) -> Field:
-        if not self.open:
-            return BARE_CALLS
-        return {"open": self.open, "content": "json"} | ({"close": self.close} if self.close else {})
-
-
-_XML_CALLS: Field = {
-    "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-    "close": "</tool_call>",
-    "content": "xml-inline",
-    # One line break on each side of a value is markup. Any other space, such as an indent, is the value's.
-    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-    "transform": _AS_FUNCTION,
-}
-_GEMMA_CALLS: Field = {
-    "open_pattern": r"<\|tool_call>call:(?P<name>[\w.-]+)",
-    "close": "<tool_call|>",
-    "content": "json",
-    "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-    "transform": _AS_FUNCTION,
-}
-# By a phrase of the chat template, which a fine-tune keeps or replaces together with the format. The first found wins.
-_CALLS_BY_PHRASE: dict[str, JsonCalls | Field] = {
-    "<parameter=": _XML_CALLS,  # Qwen3.5, Qwen3-Coder
-    "<|tool_call>": _GEMMA_CALLS,
-    "<|tool_call|>": JsonCalls("<|tool_call|>", as_list=True),  # Granite 3
-    "<tool_call>": JsonCalls("<tool_call>", "</tool_call>"),  # SmolLM3, Qwen2.5, Qwen3, Granite 4
-    "ipython": JsonCalls(arguments_key="parameters"),  # Llama 3
-}
 _GEMMA_CHANNEL = "<|channel>"
-_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
+_HARMONY_ANALYSIS = "<|channel|>analysis<|message|>"
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""What templates call a message's reasoning."""
+# What surrounds an answer and is no part of it, by a phrase of the chat template.
+_MARKUP_BY_PHRASE = {
+    "<|channel|>": "|".join(
+        [
+            r"<\|end\|>",
+            rf"{HARMONY_START}<\|channel\|>{HARMONY_HEADER_REST}(?:<\|message\|>|\Z)",
+            rf"<\|start\|>{HARMONY_HEADER_REST}(?:<\|message\|>|\Z)",  # \Z is for a header that was cut off
+        ]
+    ),
+    "<response></response>": "</?response>",  # Granite 3.3
+    "<|START_RESPONSE|>": r"<\|START_RESPONSE\|>|<\|END_RESPONSE\|>",  # Command
+}
+# Phrases of the templates whose models spell <think> in ordinary tokens. MiniMax M1's never names the marker.
+_SPELLS_THINK = ("<think>", "</think>", "ai_setting=")
 
 
 class ReplyFormat:
-    """One model's format: our fields for its chat template, and any response template that its tokenizer ships."""
+    """One model's format, from its chat template, its vocabulary and any response template that its tokenizer ships."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         source = str(tokenizer.chat_template or "")
+        known = call_format_of(source)
+        self.has_channels = known is HARMONY
         self.markers = Markers.find(tokenizer) if source else None
-        self.reasoning = _reasoning(self.markers, source)
-        known = next((calls for phrase, calls in _CALLS_BY_PHRASE.items() if phrase in source), None)
-        self.calls = known.field if isinstance(known, JsonCalls) else known
-        self.forced = known if isinstance(known, JsonCalls) else JsonCalls(as_list=True)
-        """How a call that `tool_choice` demands is written. A plain JSON list serves where we know no such form."""
+        self.reasoning = self._reasoning(source)
+        markup = next((pattern for phrase, pattern in _MARKUP_BY_PHRASE.items() if phrase in source), None)
+        self.markup: Field | None = {"close_pattern": markup} if markup else None
+        """The content as a region that each piece of markup closes, which is how the parser leaves that out."""
         self.shipped = _shipped(tokenizer)
+        shipped_calls = self.shipped and self.shipped["fields"].get("tool_calls")
+        self.calls = CallFormat.of_field(shipped_calls) if shipped_calls else known
+        self.forced = known if known and known.layout else PLAIN_LIST
+        """The format of calls that a grammar writes: the model's own if that is JSON."""
+
+    @property
+    def layout(self) -> CallLayout:
+        """The text around the calls that a grammar writes."""
+        assert self.forced.layout
+        return self.forced.layout
 
     def special_delimiters(self) -> frozenset[int]:
         """The special tokens that the parser must see, though `text` omits them."""
-        fields = [self.reasoning, self.calls, self.forced.field, self.shipped and self.shipped["fields"]]
+        calls = [(each.region, each.inner_markers) for each in (self.calls, self.forced) if each]
+        fields = [self.reasoning, self.markup, calls, self.shipped and self.shipped["fields"]]
         patterns = json.dumps(fields, ensure_ascii=False).replace('\\"', '"').replace("\\", "")
         return frozenset(token for token, name in Spelling.of(self.tokenizer).special.items() if name in patterns)
 
@@ -86,10 +78,22 @@ class ReplyFormat:
             return opening if self.markers.left_open(prompt) else ""
         if self.reasoning is None:
             return ""
-        spelling, opening, closing = Spelling.of(self.tokenizer), self.reasoning["open"], self.reasoning["close"]
-        turn = list(takewhile(lambda token: token not in spelling.special, reversed(prompt)))[::-1]
+        spelling = Spelling.of(self.tokenizer)
+        opening, closing = self.reasoning.get("open", _HARMONY_ANALYSIS), self.reasoning["close"]
+        # The turn goes back to the last special token that is no part of the opening.
+        turn = list(takewhile(lambda token: spelling.special.get(token, "") in opening, reversed(prompt)))[::-1]
         text = b"".join(spelling[token] for token in turn).decode(errors="replace")
         return str(opening) if text.rfind(opening) > text.rfind(closing) else ""
+
+    def _reasoning(self, chat_template: str) -> Field | None:
+        if self.has_channels:
+            return {"open_pattern": HARMONY_START + re.escape(_HARMONY_ANALYSIS), "close": "<|end|>"}
+        if (markers := self.markers) is None:
+            spelled = any(phrase in chat_template for phrase in _SPELLS_THINK)
+            return {"open": "<think>", "close": "</think>"} if spelled else None
+        if markers.open_text == _GEMMA_CHANNEL:  # the channel's name follows, unless a budget has cut it short
+            return {"open_pattern": r"<\|channel>(?:thought)?(?:\n|(?=<channel\|>))", "close": markers.close_text}
+        return {"open": markers.open_text, "close": markers.close_text}
 
 
 def _shipped(tokenizer: Any) -> dict[str, Any] | None:
@@ -102,13 +106,5 @@ def _shipped(tokenizer: Any) -> dict[str, Any] | None:
         ResponseParser(template, prefix="")
     except ValueError:  # written for a later transformers
         return None
-    fields = {"reasoning" if name in _REASONING_NAMES else name: spec for name, spec in template["fields"].items()}
+    fields = {"reasoning" if name in REASONING_KEYS else name: spec for name, spec in template["fields"].items()}
     return {**template, "fields": fields}
-
-
-def _reasoning(markers: Markers | None, chat_template: str) -> Field | None:
-    if markers is None:  # Granite 3.3 and Olmo 3 spell theirs in ordinary tokens
-        return {"open": "<think>", "close": "</think>"} if "<think>" in chat_template else None
-    if markers.open_text == _GEMMA_CHANNEL:  # the channel's name follows, unless a budget has cut it short
-        return {"open_pattern": r"<\|channel>(?:thought)?(?:\n|(?=<channel\|>))", "close": markers.close_text}
-    return {"open": markers.open_text, "close": markers.close_text}

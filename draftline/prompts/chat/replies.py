@@ -1,8 +1,7 @@
 """A reply's reasoning, answer and tool calls. Whole or streamed, it takes the same path, so the two agree."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,7 +9,9 @@ from typing import Any, TypeVar
 from draftline.decoding.stops import Stops, TextStream
 from draftline.decoding.types import Candidate, Request, Result, ToolCall
 from draftline.models.checkpoint import Checkpoint
-from draftline.prompts.chat.formats import BARE_CALLS, Field, ReplyFormat
+from draftline.prompts.chat.call_formats import CallFormat, Field
+from draftline.prompts.chat.call_readers import Schemas
+from draftline.prompts.chat.formats import ReplyFormat
 from draftline.prompts.chat.options import definition
 
 _T = TypeVar("_T")
@@ -66,29 +67,32 @@ class ReplyParser:
         tools, choice = (conversation.tools, conversation.tool_choice) if conversation else (None, "auto")
         if decoding.strategy == "score":
             return None
-        fields: dict[str, Field | None]
+        # The grammar of a strict tool leaves an answer free, and holds only the calls.
+        exact = decoding.constrained and (choice == "forced" or decoding.tool_grammar is None)
         anchor, prefix = _NO_ANCHOR, form.opening_of(request.prompt_token_ids)
-        if decoding.constrained:
-            # Reasoning can only come first, and what looks like a marker after it is part of the answer.
-            reasoning = form.reasoning if form.markers and not decoding.constrain_reasoning else None
-            reasoning = reasoning and {"open_pattern": rf"\A(?:{_opening(reasoning)})", "close": reasoning["close"]}
-            fields = {"reasoning": reasoning, "tool_calls": form.forced.field if choice == "forced" else None}
-            prefix = prefix if reasoning else ""
+        reasoning, content, calls = form.reasoning, form.markup, form.calls
+        if exact:
+            calls = form.forced if choice == "forced" else None
+            if not form.has_channels:
+                # Reasoning can only come first, and what looks like a marker after it is part of the answer.
+                reasoning, content = _only_first(reasoning) if reasoning and form.markers else None, None
+                prefix = prefix if reasoning else ""
         elif form.shipped:
-            fields = form.shipped["fields"]
+            reasoning, content = map(form.shipped["fields"].get, ("reasoning", "content"))
             anchor = {key: value for key, value in form.shipped.items() if key.startswith("start_anchor")}
             prefix = form.tokenizer.backend_tokenizer.decode(request.prompt_token_ids, skip_special_tokens=False)
-        else:
-            fields = {"reasoning": form.reasoning, "tool_calls": form.calls}
-        calls = fields.get("tool_calls")
-        if choice == "none" or (calls is BARE_CALLS and not tools):
+        if calls and (choice == "none" or (calls.bare and not tools)):
             calls = None
-        regions = {name: _as_text(spec) for name in ("reasoning", "content") if (spec := fields.get(name))}
-        if not (regions or calls):
+        if not (reasoning or content or calls):
             return None
-        regions = {"content": _TEXT} | regions | ({"tool_calls": _as_call_text(calls)} if calls else {})
+        regions = {"content": _as_text(content or {})}
+        if reasoning:
+            regions["reasoning"] = _as_text(reasoning)
+        if calls:
+            regions["tool_calls"] = _as_call_text(calls.region)
+        schemas = {tool["name"]: tool.get("parameters") for tool in map(definition, tools or [])}
         stops = Stops(request, self._checkpoint, keep=self._delimiters)
-        return _Rules({**anchor, "fields": regions}, prefix, calls or {}, tools, stops, decoding.constrained)
+        return _Rules({**anchor, "fields": regions}, prefix, calls, schemas, stops, exact)
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,8 @@ class _Rules:
     template: dict[str, Any]
     """Finds the regions, each as text. transformers' parser would raise on a bad call, and lose the rest."""
     prefix: str
-    calls: Field
-    tools: list[dict[str, Any]] | None
+    calls: CallFormat | None
+    schemas: Schemas
     stops: Stops
     exact: bool
     """Whether a grammar wrote the answer, so that every character of it counts."""
@@ -114,6 +118,7 @@ class ReplyStream:
         self._text_stream = TextStream(rules.stops)
         self._tokens: list[int] = []
         self._raw = ""
+        self._content_closed = False
         self._reasoning = _Joiner("\n\n", leading=r"\s+", after_marker=True)
         markup = r"[\r\n]+" if rules.exact else r"\s*\n|\s+"  # an answer's first indent is its own
         # The parser may have held back space that ends the prefix, and will give it as content.
@@ -135,7 +140,9 @@ class ReplyStream:
     def _take(self, events: list[dict[str, Any]], parts: ReplyParts, finish_reason: str | None = None) -> None:
         for event in events:
             name, kind = event["field"], event["type"]
-            if name == "content" and kind == "region_chunk":
+            if name == "content" and kind == "region_open" and self._content_closed:
+                self._content.marker()  # only markup lay between two stretches of the answer
+            elif name == "content" and kind == "region_chunk":
                 parts.content += self._content.add(event["text"])
             elif name == "reasoning" and kind == "region_chunk":
                 parts.reasoning += self._reasoning.add(event["text"])
@@ -144,18 +151,24 @@ class ReplyStream:
                 self._content.marker()
             elif name == "tool_calls" and kind == "region_close":
                 self._take_call(event["value"]["opening"] + event["value"]["body"], parts, finish_reason)
+            self._content_closed = (name, kind) == ("content", "region_close")
 
     def _take_call(self, written: str, parts: ReplyParts, finish_reason: str | None) -> None:
         """A call that is malformed or cut off stays in the content, as it was written."""
-        spec = self._rules.calls
+        form, schemas = self._rules.calls, self._rules.schemas
+        assert form
         closed = finish_reason is None or not self._raw.endswith(written)
-        unbounded = not spec.keys() & {"close", "close_pattern"} and finish_reason == "stop"
-        whole = closed or unbounded or spec.get("content") == "json"  # JSON shows by itself whether it is whole
-        if whole and (calls := _parse_calls(written, spec, self._rules.tools)):
+        unbounded = not form.region.keys() & {"close", "close_pattern"} and finish_reason == "stop"
+        calls, rest = form.read(written, schemas) if closed or unbounded or form.shows_end else ([], written)
+        # What follows calls that no marker has closed is the answer. Inside their markers it is a fault.
+        if (rest.strip() and (closed or form.bare)) or (form.bare and any(c["name"] not in schemas for c in calls)):
+            calls = []
+        if calls:
             parts.tool_calls += calls
             self._content.marker()
+            parts.content += self._content.add(rest)
         else:
-            closing = spec.get("close") if closed else None
+            closing = form.region.get("close") if closed else None
             parts.content += self._content.add(written + (closing if isinstance(closing, str) else ""))
 
 
@@ -199,6 +212,10 @@ def _replace(value: _T, **changes: Any) -> _T:
     return type(value)(**vars(value) | changes)
 
 
+def _only_first(spec: Field) -> Field:
+    return {"open_pattern": rf"\A(?:{_opening(spec)})", "close": spec["close"]}
+
+
 def _as_text(spec: Field) -> Field:
     delimiters = {key: value for key, value in spec.items() if key in _DELIMITERS}
     return delimiters | _TEXT | {"transform": "{content}"}  # a pattern may have named groups only with a transform
@@ -215,31 +232,3 @@ def _opening(spec: Field) -> str:
     literals = spec.get("open", [])
     literals = sorted([literals] if isinstance(literals, str) else literals, key=len, reverse=True)
     return str(spec.get("open_pattern") or "|".join(map(re.escape, literals)))
-
-
-def _parse_calls(written: str, spec: Field, tools: list[Any] | None) -> list[ToolCall]:
-    """Empty unless every call in `written` is well formed."""
-    from transformers.utils.chat_parsing import parse_response
-
-    template = _NO_ANCHOR | {"fields": {"tool_calls": {**spec, "repeats": False}}}
-    try:
-        found = parse_response(written, template, prefix="", tools=tools)["tool_calls"]
-        calls = [_tool_call(definition(call)) for call in (found if isinstance(found, list) else [found])]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        return []
-    offered = {definition(tool)["name"] for tool in tools or []}
-    # With no marker, only its name tells a call from an answer in JSON.
-    return [] if spec is BARE_CALLS and any(call["name"] not in offered for call in calls) else calls
-
-
-def _tool_call(call: Mapping[str, Any]) -> ToolCall:
-    name, arguments = call["name"], call.get("arguments", call.get("parameters"))
-    if arguments is None and call.keys() == {"name"}:
-        arguments = {}
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    if not (name and isinstance(name, str) and isinstance(arguments, Mapping)):
-        raise ValueError("not a call")
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    (name + text).encode()  # an escape may have spelled a lone surrogate, which cannot be stored
-    return ToolCall(name=name, arguments=text)
