@@ -13,14 +13,16 @@ app = typer.Typer()
 def serve(
     config: Config = None,
     model: Model = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. One that other machines can reach needs DRAFTLINE_API_KEY.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     assignments: Assignments = None,
 ) -> None:
     """Start an OpenAI-compatible endpoint on Ray Serve."""
-    from draftline.configs import Settings
+    from draftline.endpoint.settings import endpoint_settings
 
-    settings = Settings.parse(given_settings(config, assignments, {"model.name": model}))
+    settings = endpoint_settings(given_settings(config, assignments, {"model.name": model}))
     from draftline.actors.serve.launch import run_server
 
     run_server(settings, host=host, port=port)

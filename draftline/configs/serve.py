@@ -1,6 +1,6 @@
 """The online endpoint's settings."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -25,6 +25,10 @@ class AutoscalingConfig(Section):
 
 
 class ServeConfig(Section):
+    removed: ClassVar[dict[str, str]] = {
+        "parse_replies": "delete it, since every chat reply is split into reasoning, content and tool calls"
+    }
+
     model_name: str | None = Field(None, min_length=1)
     replicas: PositiveInt | None = None
     autoscaling: AutoscalingConfig | None = None
@@ -34,8 +38,8 @@ class ServeConfig(Section):
     max_n: PositiveInt = 128
     max_beams: PositiveInt = 32
     max_top_logprobs: int = Field(20, ge=0, le=MAX_TOP_LOGPROBS)
-    parse_replies: bool = False
-    """Whether every chat reply is split into reasoning, content and tool calls, and not only those that ask."""
+    allow_no_key: bool = False
+    """Whether an endpoint that other machines can reach may start without an API key."""
     max_stream_delay_s: NonNegativeFloat = 1
     drain_timeout_s: NonNegativeFloat = 25
 

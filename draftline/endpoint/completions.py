@@ -104,12 +104,12 @@ class Completions:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while not run.finished:
-                events = _events(await _off_loop(call.parsed, partial(_chunks, run, reply, arrivals)))
+                events = _events(await _off_loop(call.chat, partial(_chunks, run, reply, arrivals)))
                 await send({"type": "http.response.body", "body": events, "more_body": True})
                 with self._engine_errors():
                     arrivals = await run.advance()
             usage = [reply.usage_chunk(run.ordered_results())] if call.include_usage else []
-            status, last = 200, await _off_loop(call.parsed, partial(_chunks, run, reply, arrivals)) + usage
+            status, last = 200, await _off_loop(call.chat, partial(_chunks, run, reply, arrivals)) + usage
         except ApiError as error:
             status, last = error.status, [error.body()]
         await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})

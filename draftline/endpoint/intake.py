@@ -39,7 +39,7 @@ class Intake:
     def read(self, url: str, body: Any) -> Call:
         # Under 2**53, so that JavaScript can send the seed back unchanged.
         base, limits = self._config.decoding.model_copy(update={"seed": secrets.randbits(53)}), self._config.serve
-        call = parse_body(url, body, base, parse_replies=limits.parse_replies)
+        call = parse_body(url, body, base)
         self.check_model(call.model)
         check_width(call.decoding, limits)
         logprobs_field = "top_logprobs" if "top_logprobs" in call.fields else "logprobs"

@@ -46,7 +46,7 @@ def build_routes(
         completions.check_available()
         return {"status": "ok"}
 
-    @app.get("/metrics")
+    @app.get("/metrics", dependencies=[Depends(authorize)])
     async def metrics() -> Response:
         return Response(await read_metrics(), media_type=CONTENT_TYPE_LATEST)
 

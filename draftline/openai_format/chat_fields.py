@@ -9,8 +9,6 @@ from draftline.errors import RowError
 from draftline.openai_format.errors import ApiError
 from draftline.prompts.chat.options import ChatOptions, definition
 
-_ASK_FOR_PARTS = {"tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "reasoning_effort"}
-
 
 class ChatFields(BaseModel):
     tools: list[dict[str, Any]] | None = None
@@ -20,11 +18,6 @@ class ChatFields(BaseModel):
     continue_final_message: StrictBool | None = None
     add_generation_prompt: StrictBool | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-
-    @property
-    def asks_for_parts(self) -> bool:
-        """A client that sends one of these knows to look for `reasoning` and `tool_calls`."""
-        return not _ASK_FOR_PARTS.isdisjoint(self.model_fields_set)
 
     def options(self) -> ChatOptions:
         """Raises `ApiError`."""

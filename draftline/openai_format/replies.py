@@ -1,6 +1,5 @@
 """Writing a completions or chat reply, whole or as a stream of chunks."""
 
-import hashlib
 import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +18,7 @@ from draftline.openai_format.logprobs import (
 from draftline.openai_format.requests import Call
 from draftline.openai_format.vocabulary import Vocabulary
 from draftline.prompts.chat.replies import ReplyParser, ReplyParts, ReplyStream
+from draftline.prompts.conversation import call_id
 
 
 class Reply:
@@ -32,9 +32,8 @@ class Reply:
     ) -> None:
         self._call = call
         self._vocabulary = vocabulary
-        self._id = f"{'chatcmpl' if call.chat else 'cmpl'}-{key or uuid.uuid4().hex}"
         self._header = {
-            "id": self._id,
+            "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{key or uuid.uuid4().hex}",
             "created": int(time.time()) if created is None else created,
             "model": model,
             "seed": call.decoding.seed,
@@ -45,7 +44,7 @@ class Reply:
 
     def parse_with(self, parser: ReplyParser, requests: Mapping[int, Request]) -> None:
         """For results and deltas straight from an engine. A job's stored candidates already have their parts."""
-        if self._call.parsed:
+        if self._call.chat:
             self._parser, self._requests = parser, requests
 
     def body(self, results: Sequence[Result]) -> dict[str, Any]:
@@ -60,7 +59,7 @@ class Reply:
         opening = []
         if index not in self._streamed:
             stream = self._parser.stream(self._requests[row]) if self._parser else None
-            self._streamed[index] = self._choice(row, index, prompt_token_ids, stream)
+            self._streamed[index] = self._choice(row, self._call.row_ids[row], index, prompt_token_ids, stream)
             opening = self._opening(index)
         return [*opening, self._chunk([self._streamed[index].extend(deltas)])]
 
@@ -77,12 +76,16 @@ class Reply:
             result = self._parser.finish(self._requests[row], result)
         first = row * len(result.candidates)
         return [
-            self._choice(row, first + candidate.index, candidate.prompt_token_ids).whole(result, candidate, key)
-            for candidate in result.candidates
+            self._choice(row, result.id, first + each.index, each.prompt_token_ids).whole(result, each, key)
+            for each in result.candidates
         ]
 
-    def _choice(self, row: int, index: int, prompt: list[int], stream: ReplyStream | None = None) -> "_Choice":
-        return _Choice(self._call, self._vocabulary, row, index, prompt, _Message(self._call, self._id, index), stream)
+    def _choice(
+        self, row: int, row_id: str, index: int, prompt: list[int], stream: ReplyStream | None = None
+    ) -> "_Choice":
+        # What decides a reply's tokens also decides its calls' ids, so that a replay gives the same ones.
+        message = _Message(self._call, key=(self._call.decoding.seed, row_id, index, prompt))
+        return _Choice(self._call, self._vocabulary, row, index, prompt, message, stream)
 
     def _opening(self, index: int) -> list[dict[str, Any]]:
         """A chat choice opens with its role alone: the `openai` client counts a first chunk's logprobs twice."""
@@ -107,38 +110,28 @@ class Reply:
 class _Message:
     """Writes a chat choice's message, or its deltas."""
 
-    def __init__(self, call: Call, reply_id: str, index: int) -> None:
-        self._parsed = call.parsed
+    def __init__(self, call: Call, key: tuple[Any, ...]) -> None:
         self._most_calls = 1 if call.options.parallel_tool_calls is False else None
-        self._key = f"{reply_id} {index}"
+        self._key = key
         self.calls = 0
 
     def whole(self, parts: ReplyParts) -> dict[str, Any]:
-        message = {"role": "assistant", "content": parts.content, "refusal": None}
-        if not self._parsed:
-            return message
         calls = self._calls(parts)
         content = parts.content or (None if calls or parts.reasoning else "")
-        return (
-            message
-            | {"content": content, "reasoning": parts.reasoning or None}
-            | ({"tool_calls": calls} if calls else {})
-        )
+        message = {"role": "assistant", "content": content, "refusal": None, "reasoning": parts.reasoning or None}
+        return {**message, "tool_calls": calls} if calls else message
 
     def delta(self, parts: ReplyParts) -> dict[str, Any]:
-        if not self._parsed:
-            return {"content": parts.content}
         sent = self.calls
         calls = [{"index": index, **call} for index, call in enumerate(self._calls(parts), sent)]
-        delta = {"reasoning": parts.reasoning, "content": parts.content, "tool_calls": calls}
-        return {name: value for name, value in delta.items() if value}
+        more = {"reasoning": parts.reasoning, "tool_calls": calls}
+        return {"content": parts.content} | {name: value for name, value in more.items() if value}
 
     def _calls(self, parts: ReplyParts) -> list[dict[str, Any]]:
         calls = []
         for function in parts.tool_calls:
             if self.calls != self._most_calls:
-                digest = hashlib.sha256(f"{self._key} {self.calls}".encode()).hexdigest()
-                calls.append({"id": f"call_{digest[:24]}", "type": "function", "function": dict(function)})
+                calls.append({"id": call_id(*self._key, self.calls), "type": "function", "function": dict(function)})
                 self.calls += 1
         return calls
 
@@ -203,7 +196,7 @@ class _Choice:
         return choice | self._ending(reason, length_normalised(logprob, length, self._call.decoding.length_penalty))
 
     def _parts(self, candidate: Candidate) -> ReplyParts:
-        if not self._call.parsed:
+        if not self._call.chat:
             return ReplyParts(content=candidate.text)
         return ReplyParts(candidate.reasoning or "", candidate.content or "", candidate.tool_calls or [])
 

@@ -80,8 +80,6 @@ class Call:
     stream: bool
     include_usage: bool
     options: ChatOptions = NO_OPTIONS
-    parsed: bool = False
-    """Whether the reply sets reasoning and tool calls apart. If not, `content` holds the whole text."""
 
     @property
     def scores_prompt(self) -> bool:
@@ -147,8 +145,8 @@ class _ChatBody(_Body, ChatFields):
     logprobs: StrictBool = False
 
 
-def parse_body(url: str, body: Any, base: DecodingConfig, *, parse_replies: bool = False) -> Call:
-    """Read `body`, whose settings go on top of `base`. `parse_replies` is as under `serve`. Raises `ApiError`."""
+def parse_body(url: str, body: Any, base: DecodingConfig) -> Call:
+    """Read `body`, whose settings go on top of `base`. Raises `ApiError`."""
     if url not in (COMPLETIONS_URL, CHAT_URL):
         raise ApiError(
             f"the url must be {COMPLETIONS_URL} or {CHAT_URL}, not {shortened(url, 80)!r}", "url", status=404
@@ -177,15 +175,11 @@ def parse_body(url: str, body: Any, base: DecodingConfig, *, parse_replies: bool
     if options.choice == "forced" and (given.keys() & CONSTRAINTS or parsed.wants_json):
         message = "tool_choice forces a call, so leave out response_format, json_schema, regex and choices"
         raise ApiError(message, "tool_choice")
-    in_parts = isinstance(parsed, _ChatBody) and (parse_replies or parsed.asks_for_parts)
 
     needed = {
         "top_logprobs": max(decoding.top_logprobs, logprobs or 0),
         "prompt_logprobs": decoding.prompt_logprobs or (echo and logprobs is not None),
     }
-    if decoding.constrained and not in_parts and decoding.max_thinking_tokens is None:
-        # The reply is one text, and the client will take all of it to fit the constraint.
-        needed["constrain_reasoning"] = decoding.constrain_reasoning or "constrain_reasoning" not in given
     return Call(
         chat=url == CHAT_URL,
         model=parsed.model,
@@ -200,7 +194,6 @@ def parse_body(url: str, body: Any, base: DecodingConfig, *, parse_replies: bool
         stream=parsed.stream,
         include_usage=bool(parsed.stream_options.include_usage),
         options=options,
-        parsed=in_parts,
     )
 
 

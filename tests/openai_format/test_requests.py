@@ -85,19 +85,6 @@ def test_what_current_clients_send_is_accepted():
     assert chat(top_p=0).decoding == BASE.override({"temperature": 0})
 
 
-def test_a_reply_is_parsed_only_for_a_client_that_expects_it():
-    asking = {"tools": [CLOCK], "tool_choice": "auto", "chat_template_kwargs": {}, "continue_final_message": False}
-    assert all(chat(**{key: value}).parsed for key, value in {**asking, "reasoning_effort": "low"}.items())
-    assert not chat().parsed
-    assert parse_body(CHAT_URL, {"messages": MESSAGES}, BASE, parse_replies=True).parsed
-    assert not parse_body(COMPLETIONS_URL, {"prompt": "Hi"}, BASE, parse_replies=True).parsed
-
-
-def test_a_whole_text_fits_its_constraint_from_the_first_token():
-    assert chat(regex="a").decoding.constrain_reasoning
-    assert not chat(regex="a", reasoning_effort="high").decoding.constrain_reasoning
-
-
 def test_reasoning_effort_sets_template_arguments():
     assert chat(reasoning_effort="none").options.chat_template_kwargs["enable_thinking"] is False
     call = chat(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False})

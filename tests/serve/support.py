@@ -52,7 +52,7 @@ class Endpoint:
             return response.status, response.read().decode()
 
     def samples(self):
-        families = text_string_to_metric_families(self.raw("/metrics", key=None)[1])
+        families = text_string_to_metric_families(self.raw("/metrics")[1])
         return [sample for family in families for sample in family.samples]
 
     def metrics(self):

@@ -1,6 +1,7 @@
 """Tools and reasoning through Ray Serve, read by the real `openai` client."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -21,7 +22,8 @@ CALLING = (
     '<think>\nI need the tide.\n</think>\n\n<tool_call>\n{"name": "tide", "arguments": {"port": "Oslo"}}\n</tool_call>'
 )
 ANSWERING = "<think>\nThat is all.\n</think>\n\nAt 14:05 🙂"
-SCRIPTED = 1
+SCRIPTED, THINKING, STRUCTURED = 1, 2, 3
+SAID = {THINKING: ANSWERING, STRUCTURED: '<think>Hm.</think>{"at": 14}'}
 
 
 def scripted_engine(settings):
@@ -33,6 +35,8 @@ def scripted_engine(settings):
         if request.decoding.seed == SCRIPTED:
             history = '"arguments": {"port": "Oslo"}}\n</tool_call><|im_end|>\n<|im_start|>tool\n14:05'
             said = ANSWERING if history in tokenizer.decode(request.prompt_token_ids) else CALLING
+            object.__setattr__(request, "logits_processor", saying(tokenizer, said))
+        elif said := SAID.get(request.decoding.seed):
             object.__setattr__(request, "logits_processor", saying(tokenizer, said))
         add(request)
 
@@ -87,10 +91,35 @@ def test_a_tool_call_and_its_result(chat):
     assert (choice.finish_reason, choice.message.tool_calls) == ("stop", None)
 
 
-def test_a_client_that_asks_for_no_parts_gets_the_whole_text(chat):
-    [choice] = chat(ASK, seed=SCRIPTED)
-    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (CALLING, None, "stop")
-    assert not hasattr(choice.message, "reasoning")
+def test_a_request_without_tools_is_parsed_too(chat):
+    [choice] = chat(ASK, seed=THINKING)
+    assert (choice.message.content, choice.message.reasoning) == ("At 14:05 🙂", "That is all.")
+
+
+def test_a_response_format_begins_after_the_reasoning(chat):
+    [choice] = chat(ASK, seed=STRUCTURED, response_format={"type": "json_object"})
+    assert (choice.message.content, choice.message.reasoning) == ('{"at": 14}', "Hm.")
+
+
+def test_a_strict_tool_is_enforced_when_the_model_chooses_to_call(chat):
+    strict = {**TIDE, "function": {**TIDE["function"], "strict": True}}
+    eager = {str(make_tokenizer("metaspace").convert_tokens_to_ids("<tool_call>")): 100}
+    [choice] = chat(ASK, tools=[strict], logit_bias=eager, parallel_tool_calls=False, seed=0, max_tokens=300)
+    [call] = choice.message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), TIDE["function"]["parameters"])
+
+
+def test_a_calls_id_has_nine_letters_or_digits_and_repeats_with_the_seed(chat, endpoint):
+    [call] = chat(ASK, tools=[TIDE], seed=SCRIPTED)[0].message.tool_calls
+    [again] = endpoint.chat(ASK, tools=[TIDE], seed=SCRIPTED).choices[0].message.tool_calls
+    assert re.fullmatch("[A-Za-z0-9]{9}", call.id)
+    assert call.id == again.id
+
+
+def test_a_final_assistant_turn_is_answered_as_at_openai(endpoint):
+    messages = [*ASK, {"role": "assistant", "content": "At"}]
+    tokens = make_tokenizer("metaspace").apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert endpoint.chat(messages, max_tokens=1).usage.prompt_tokens == len(tokens)
 
 
 def test_tool_choice_none_and_a_cut_off_call_give_no_call(chat):

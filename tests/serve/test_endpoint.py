@@ -338,11 +338,11 @@ def test_other_mistakes_get_openais_error_body(endpoint, path, body, status):
     assert (got, json.loads(text)["error"]["type"]) == (status, "invalid_request_error")
 
 
-def test_the_key_guards_all_but_health_and_metrics(endpoint):
+def test_the_key_guards_all_but_health(endpoint):
     stranger = endpoint.client.with_options(api_key="wrong")
     assert refusal(openai.AuthenticationError, stranger.models.list).code == "invalid_api_key"
     refusal(openai.AuthenticationError, stranger.completions.create, model=MODEL, prompt="a")
     statuses = [
         endpoint.raw(path, key=None)[0] for path in ("/v1/models", f"/v1/models/{MODEL}", "/health", "/metrics")
     ]
-    assert statuses == [401, 401, 200, 200]
+    assert statuses == [401, 401, 200, 401]

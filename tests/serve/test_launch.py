@@ -1,7 +1,10 @@
 """Starting and stopping `draftline serve`, and the builder for `serve deploy`."""
 
+import json
 import shutil
 import socket
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -13,7 +16,7 @@ from draftline.configs import JobConfig, ServeConfig
 from draftline.errors import DraftlineError, RefusedError
 from tests.processes import free_port
 from tests.serve.faulty import FaultyEngine
-from tests.serve.support import MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, serve_command
+from tests.serve.support import KEY, MODEL, PATIENCE_S, QUICK_TO_LOAD, Endpoint, serve_command
 
 
 def test_sigterm_lets_a_stream_finish(ray_cluster, tiny, tmp_path):
@@ -48,17 +51,36 @@ def test_a_port_in_use_is_refused(tiny):
         launch.run_server(JobConfig.parse({"model": tiny()}), port=taken.getsockname()[1])
 
 
+def test_an_open_address_without_a_key_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTLINE_API_KEY", " ")
+    with pytest.raises(RefusedError, match=r"DRAFTLINE_API_KEY, or serve\.allow_no_key"):
+        launch.run_server(JobConfig.parse({"model": str(tmp_path)}), host="0.0.0.0", port=free_port())
+    with pytest.raises(RefusedError, match=r"DRAFTLINE_API_KEY, or serve\.allow_no_key"):
+        build_app({"model": str(tmp_path)})
+
+
 @pytest.mark.parametrize(
-    ("host", "key", "warned"), [("0.0.0.0", "", True), ("0.0.0.0", "secret", False), ("localhost", "", False)]
+    ("host", "key", "allowed"), [("0.0.0.0", "", True), ("0.0.0.0", "secret", False), ("localhost", "", False)]
 )
-def test_an_open_address_without_a_key_is_warned_of(tmp_path, monkeypatch, capsys, host, key, warned):
+def test_a_key_or_a_loopback_address_or_the_setting_lets_it_go_on(tmp_path, monkeypatch, host, key, allowed):
     monkeypatch.setenv("DRAFTLINE_API_KEY", key)
+    config = JobConfig.parse({"model": str(tmp_path), "serve": {"allow_no_key": allowed}})
     with pytest.raises(RefusedError, match=r"config\.json"):  # so nothing is ever served there
-        launch.run_server(JobConfig.parse({"model": str(tmp_path)}), host=host, port=free_port())
-    assert ("no API key" in capsys.readouterr().err) == warned
+        launch.run_server(config, host=host, port=free_port())
 
 
-def test_the_builder_scales_and_one_scrape_covers_all_replicas(ray_cluster, tiny):
+def test_a_recipe_is_refused(tmp_path):
+    recipe = {"model": "m", "steps": [{"name": "ask"}]}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    command = [sys.executable, "-m", "draftline.cli", "serve", str(tmp_path / "recipe.yaml")]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert (refused.returncode, "cannot run steps" in refused.stderr) == (2, True)
+    with pytest.raises(RefusedError, match="cannot run steps"):
+        build_app(recipe)
+
+
+def test_the_builder_scales_and_one_scrape_covers_all_replicas(ray_cluster, tiny, monkeypatch):
+    monkeypatch.setenv("DRAFTLINE_API_KEY", KEY)
     limits = {"model_name": MODEL, "autoscaling": {"min_replicas": 2, "max_replicas": 3}}
     endpoint = Endpoint(free_port())
     serve.start(http_options={"host": "127.0.0.1", "port": endpoint.port})
@@ -70,6 +92,7 @@ def test_the_builder_scales_and_one_scrape_covers_all_replicas(ray_cluster, tiny
         )
         assert len({sample.labels["replica"] for sample in endpoint.samples()}) == 2
         assert endpoint.metrics()["generated_tokens_total"] == 40
+        assert endpoint.raw("/metrics", key=None)[0] == 401
     finally:
         serve.shutdown()
 
@@ -82,7 +105,8 @@ def test_the_builder_scales_and_one_scrape_covers_all_replicas(ray_cluster, tiny
         ({"serve": {"replica": 2}}, "did you mean 'replicas'"),
     ],
 )
-def test_the_builder_refuses_before_any_replica_starts(ray_cluster, tiny, settings, message):
+def test_the_builder_refuses_before_any_replica_starts(ray_cluster, tiny, monkeypatch, settings, message):
+    monkeypatch.setenv("DRAFTLINE_API_KEY", KEY)
     with pytest.raises(RefusedError, match=message):
         build_app({"model": tiny(), **settings})
 
@@ -93,8 +117,9 @@ def test_the_builder_refuses_before_any_replica_starts(ray_cluster, tiny, settin
         ({"replicas": 2, "autoscaling": {"max_replicas": 4}}, "not both"),
         ({"autoscaling": {"min_replicas": 5, "max_replicas": 4}}, "cannot exceed"),
         ({"queue_limit": 8, "autoscaling": {"max_replicas": 4}}, "below queue_limit"),
+        ({"parse_replies": True}, "no longer exists; delete it"),
     ],
 )
-def test_contradictory_scaling_is_refused(settings, message):
+def test_wrong_settings_are_refused(settings, message):
     with pytest.raises(RefusedError, match=message):
         ServeConfig.parse(settings)

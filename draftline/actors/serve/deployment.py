@@ -17,11 +17,12 @@ from draftline.actors.notices import forward_notices
 from draftline.actors.pool import Pool, plan_pool
 from draftline.configs import EngineSettings, Settings
 from draftline.console import say
-from draftline.endpoint.auth import key_digest
+from draftline.endpoint.auth import key_digest, require_key
 from draftline.endpoint.completions import RETRY_AFTER_S, Completions
 from draftline.endpoint.intake import Intake, check_width
 from draftline.endpoint.metrics import Page
 from draftline.endpoint.routes import build_routes
+from draftline.endpoint.settings import endpoint_settings
 from draftline.engine.backends import ResolvedSettings, create_engine, require_device, resolve
 from draftline.engine.protocol import Engine
 from draftline.engine.thread import EngineThread
@@ -97,7 +98,9 @@ class Replica:
 
 def build_app(settings: dict[str, Any]) -> serve.Application:
     """The builder for `serve deploy` and KubeRay's RayService. Its `args` are a settings file's sections."""
-    return plan_app(Settings.parse(settings))[0]
+    config = endpoint_settings(settings)
+    require_key(key_digest(), config.serve, "a deployed endpoint may be open to other machines")
+    return plan_app(config)[0]
 
 
 def most_replicas(config: Settings) -> int | None:

@@ -20,9 +20,9 @@ from draftline.actors.cluster import beside_driver, ray_session
 from draftline.actors.notices import Repeats
 from draftline.actors.pool import await_pool
 from draftline.actors.serve.deployment import most_replicas, plan_app
-from draftline.configs import Settings
+from draftline.configs import ServeConfig, Settings
 from draftline.console import last_line, say
-from draftline.endpoint.auth import KEY_VARIABLE, key_digest
+from draftline.endpoint.auth import key_digest, require_key
 from draftline.endpoint.proxy import PROXY_ENVIRONMENT
 from draftline.errors import DraftlineError, RefusedError
 from draftline.models.checkpoint import Checkpoint
@@ -56,9 +56,7 @@ class _News:
 
 def run_server(config: Settings, *, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Serve until SIGINT or SIGTERM, then let the requests in flight finish. Call it from the main thread."""
-    address = _free_address(host, port)
-    if not ipaddress.ip_address(address).is_loopback and key_digest() is None:
-        say(f"warning: {host} is open to other machines and there is no API key; set {KEY_VARIABLE}")
+    address = _free_address(host, port, config.serve)
     with _signals_interrupt():
         Checkpoint.open(config.model)
         with ray_session(config.cluster.address):
@@ -75,10 +73,12 @@ def run_server(config: Settings, *, host: str = "127.0.0.1", port: int = 8000) -
                 _drain(replicas, config.serve.drain_timeout_s)
 
 
-def _free_address(host: str, port: int) -> str:
-    """Ray's proxy would quietly share its port with another one."""
+def _free_address(host: str, port: int, config: ServeConfig) -> str:
+    """The address of `host`, if it may be served and its port is free. Ray's proxy would quietly share a port."""
     try:
         family, _, _, _, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
+        if not ipaddress.ip_address(where[0]).is_loopback:
+            require_key(key_digest(), config, f"{host} is open to other machines")
         socket.create_server(where, family=family).close()
     except (OSError, UnicodeError) as error:
         cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
