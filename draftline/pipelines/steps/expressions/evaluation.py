@@ -1,0 +1,170 @@
+"""Evaluates named expressions for each row of a table, and finds the rows on which they fail."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from draftline.errors import RefusedError, RowError
+from draftline.pipelines.functions import Functions
+from draftline.pipelines.steps.expressions import catalog
+from draftline.pipelines.steps.expressions.calls import Calls
+from draftline.pipelines.steps.expressions.checks import PARTITIONS, checked, refused_as
+from draftline.pipelines.steps.expressions.database import NOT_NAN, ROW, TABLE, ExpressionError
+from draftline.pipelines.steps.expressions.query import Query, rewritten
+from draftline.pipelines.steps.expressions.syntax import function_name, quoted, to_sql, walk
+from draftline.pipelines.steps.expressions.values import empty_table
+
+BUILT_INS_ONLY = Functions()
+
+
+class Expressions:
+    """Named expressions, each of which sees a table's columns and the expressions before it. It can be pickled.
+
+    A value depends only on the rows of one `id` or `root_id`, so it is the same however the job was cut into parts.
+    """
+
+    def __init__(
+        self,
+        expressions: Mapping[str, str],
+        schema: pa.Schema,
+        labels: Mapping[str, str],
+        functions: Functions = BUILT_INS_ONLY,
+    ) -> None:
+        """`labels` names each expression as the user wrote it. Raises `RefusedError`."""
+        self._functions = functions
+        self._query = Query(schema, functions)
+        self._has_window = False
+        self._partition = next((name for name in PARTITIONS if name in schema.names), None)
+        self._sql = ""
+        self.schema = pa.schema([])
+        """Of the values. JSON has Arrow's extension type for it, and no number is a decimal."""
+        written: dict[str, str] = {}
+        for name, text in expressions.items():
+            known = [each for each in dict.fromkeys([*schema.names, *written]) if not each.startswith("_aggregate")]
+            with refused_as(labels[name], known):
+                written[name] = self._include(text, labels[name], [each.lower() for each in written])
+                self._sql = _select(written, list(self._query.columns))
+                self.schema = self._query.schema_of(self._sql, self._query.read(empty_table(schema)))
+                if pa.types.is_floating(self.schema[-1].type):  # so that later expressions see null for NaN too
+                    written[name] = f"{NOT_NAN}({written[name]})"
+
+    @property
+    def columns_used(self) -> list[str]:
+        """The columns that `run` and `evaluate` read."""
+        partition = [self._partition] if self._has_window and self._partition else []
+        return list(dict.fromkeys([*self._query.columns, *partition]))
+
+    def run(self, table: pa.Table) -> pa.Table:
+        """One row of values for each of `table`'s, in its order. Raises `ExpressionError` if any row fails."""
+        values, failures = self.evaluate(table)
+        if failures:
+            first = failures[min(failures)]
+            raise ExpressionError(first.message, first.code)
+        return values
+
+    def evaluate(self, table: pa.Table) -> tuple[pa.Table, dict[int, RowError]]:
+        """One row of values for each of `table`'s, and the errors by row number. A row that failed has nulls.
+
+        The rows of one `root_id`, or else of one `id`, must be adjacent. A window sees those that did not fail.
+        Raises `ExpressionTimeout` if the SQL itself passes its time limit.
+        """
+        if not self._sql or not len(table):
+            return (empty_table(self.schema) if self._sql else table.select([])), {}
+        given, calls = self._query.read(table), Calls(self._functions)
+
+        def run(rows: np.ndarray) -> pa.Table:
+            adjacent = rows[-1] - rows[0] == len(rows) - 1
+            chosen = given.slice(rows[0], len(rows)) if adjacent else given.take(rows)
+            return self._query.run(self._sql, chosen, self.schema, calls)
+
+        failures: dict[int, RowError] = {}
+        on_groups = partial(run_apart_from_failures, lambda groups: run(np.concatenate(groups)))
+        pieces = [
+            piece
+            for groups in batches(self._groups(table), self._query.has_subquery)
+            for piece in on_groups(groups, partial(_evaluate_failed_group, run, failures))
+        ]
+        return with_null_rows(pieces, self.schema, len(table), failures), failures
+
+    def _include(self, text: str, label: str, earlier: list[str]) -> str:
+        """Checks one expression, and gives the SQL that will run for it."""
+        tree = checked(text, [name for name in PARTITIONS if name not in earlier])
+        tree = rewritten(tree, self._functions)
+        for node in walk(tree, subqueries=False):
+            self._has_window |= node.get("class") == "WINDOW"
+            if catalog.is_aggregate(node):
+                raise RefusedError(f"{function_name(node)} reads many rows; add OVER (PARTITION BY id), or use gather")
+        self._query.include(tree, label, earlier)
+        return to_sql(tree)
+
+    def _groups(self, table: pa.Table) -> Sequence[np.ndarray]:
+        """The numbers of the rows that must be evaluated together."""
+        rows = np.arange(len(table))
+        if not (self._has_window and self._partition):
+            return rows.reshape(-1, 1)  # type: ignore[return-value]
+        keys = table[self._partition].to_numpy()
+        return np.split(rows, np.flatnonzero(keys[1:] != keys[:-1]) + 1)
+
+
+def batches(groups: Sequence[np.ndarray], has_subquery: bool) -> list[Sequence[np.ndarray]]:
+    """The groups that one query may take together.
+
+    DuckDB runs a subquery as a join of all the rows, whose order would then depend on the other rows of the part.
+    """
+    return [groups[start : start + 1] for start in range(len(groups))] if has_subquery else [groups]
+
+
+def run_apart_from_failures(
+    run: Callable[[Sequence[np.ndarray]], pa.Table],
+    groups: Sequence[np.ndarray],
+    on_failure: Callable[[np.ndarray, ExpressionError], list[pa.Table]],
+) -> list[pa.Table]:
+    """Runs all the groups at once or, if that fails, each half of them, down to the single groups that are at fault."""
+    try:
+        return [run(groups)]
+    except ExpressionError as error:
+        if len(groups) == 1:
+            return on_failure(groups[0], error)
+    halves = groups[: len(groups) // 2], groups[len(groups) // 2 :]
+    return [piece for half in halves for piece in run_apart_from_failures(run, half, on_failure)]
+
+
+def with_null_rows(pieces: list[pa.Table], schema: pa.Schema, count: int, failed: Mapping[int, RowError]) -> pa.Table:
+    """Joins the values of the rows that did not fail, and puts nulls in the places of the others."""
+    values = pa.concat_tables(pieces or [empty_table(schema)])
+    if not failed:
+        return values
+    missing = np.isin(np.arange(count), list(failed))
+    return values.take(pa.array(np.cumsum(~missing) - 1, mask=missing))
+
+
+def _evaluate_failed_group(
+    run: Callable[[np.ndarray], pa.Table], failures: dict[int, RowError], rows: np.ndarray, error: ExpressionError
+) -> list[pa.Table]:
+    """Blames the rows that also fail alone, and evaluates the rest of the group without them."""
+    for row in rows.tolist() if len(rows) > 1 else ():
+        try:
+            run(np.array([row]))
+        except ExpressionError as alone:
+            failures[row] = alone.row_error()
+    rest = [row for row in rows.tolist() if row not in failures]
+    try:
+        if 0 < len(rest) < len(rows):
+            return [run(np.array(rest))]
+    except ExpressionError as again:
+        error = again
+    failures.update(dict.fromkeys(rest, error.row_error()))  # a window fails, and no one row is to blame
+    return []
+
+
+def _select(expressions: Mapping[str, str], columns: list[str]) -> str:
+    """A query with a layer for each expression. One that has a column's name replaces it for those that follow."""
+    source, visible = TABLE, [*columns, ROW]
+    for name, sql in expressions.items():
+        visible = [each for each in visible if each.lower() != name.lower()]
+        kept, value = ", ".join(map(quoted, visible)), quoted(name)
+        source = f"(SELECT {kept}, {sql} AS {value} FROM {source} AS {TABLE})"
+        visible.append(name)
+    return f"SELECT {', '.join(map(quoted, expressions))} FROM {source} ORDER BY {ROW}"
