@@ -11,7 +11,7 @@ from draftline.configs.limits import check_limit
 from draftline.decoding.grammar_trial import find_problem
 from draftline.decoding.matcher import Matcher, Phase
 from draftline.decoding.schemas import make_enforceable
-from draftline.decoding.thinking import Markers, Thinking
+from draftline.decoding.thinking import Markers, Thinking, rules_before_answer
 from draftline.decoding.types import Request
 from draftline.errors import RefusedError, shortened
 
@@ -70,7 +70,7 @@ class Grammars:
         phase, thinking = self._opening(request)
         if (source := grammar_of(decoding)) is None:
             return Matcher(None, None, phase, thinking, decoding.max_thinking_tokens) if thinking else None
-        grammar = self._compiled(source).deep_copy()
+        grammar = self._compiled(self._after_reasoning(request) or source).deep_copy()
         if grammar.is_error():
             raise _refusal(decoding.constraint_field, grammar.get_error().partition("<state>")[0])
         return Matcher(grammar, decoding.constraint_field, phase, thinking, decoding.max_thinking_tokens)
@@ -83,7 +83,7 @@ class Grammars:
         """
         _, thinking = self._opening(request)
         if thinking is None:
-            return None
+            return self._after_reasoning(request)
         markers, budget = thinking.markers, request.decoding.max_thinking_tokens
         eos = sorted(self._checkpoint.eos_token_ids)
         rest = f"<[{markers.close}]>"
@@ -98,12 +98,18 @@ class Grammars:
         reasoning = rest if thinking.inside else f"(<[{markers.open}]> {rest})?"
         return f"start: {reasoning} answer\nanswer: {answer}\n"
 
+    def _after_reasoning(self, request: Request) -> str | None:
+        """One grammar for the reasoning and the answer, where no single token ends the reasoning."""
+        if (source := grammar_of(request.decoding)) is None:
+            return None
+        checkpoint, is_call = self._checkpoint, request.decoding.tool_grammar is not None
+        prompt = request.prompt_token_ids
+        rules = rules_before_answer(checkpoint.tokenizer, prompt, checkpoint.eos_token_ids, is_call=is_call)
+        return rules and f"{rules}\nanswer: {_rule(source)}\n"
+
     def _opening(self, request: Request) -> tuple[Phase, Thinking | None]:
         decoding = request.decoding
-        if decoding.constrained:
-            follows = not decoding.constrain_reasoning
-        else:
-            follows = decoding.max_thinking_tokens is not None and decoding.strategy != "score"
+        follows = decoding.constrained or (decoding.max_thinking_tokens is not None and decoding.strategy != "score")
         if not follows or not (markers := Markers.find(self._checkpoint.tokenizer)):
             return Phase.ANSWER, None
         last = markers.last_in_turn(request.prompt_token_ids)

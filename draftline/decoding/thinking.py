@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
+
+from draftline.decoding.spelling import Spelling
 
 # Qwen, SmolLM3, DeepSeek and most others; Gemma 4; Mistral; Seed-OSS; Command.
 _MARKER_PAIRS = (
@@ -13,6 +16,8 @@ _MARKER_PAIRS = (
     ("<seed:think>", "</seed:think>"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),
 )
+_PHRASES_OF_THINKERS = ("<think>", "</think>", "ai_setting=")  # the last is MiniMax M1's, which names no marker
+_HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
 
 
 @dataclass(frozen=True)
@@ -80,31 +85,33 @@ class Thinking(NamedTuple):
         return self.markers.close if self.inside and budget is not None and self.spent >= budget else None
 
 
-@dataclass(frozen=True)
-class Channels:
-    """The tokens of the harmony format, in which gpt-oss reasons in one message and answers in the next."""
+def spells_think(tokenizer: Any) -> bool:
+    """Whether the model writes <think> in several ordinary tokens, as Granite 3.3 and Olmo 3 do."""
+    template = str(tokenizer.chat_template or "")
+    return Markers.find(tokenizer) is None and any(phrase in template for phrase in _PHRASES_OF_THINKERS)
 
-    start: int
-    channel: int
-    message: int
-    end: int
 
-    @staticmethod
-    @lru_cache(maxsize=4)
-    def find(tokenizer: Any) -> "Channels | None":
-        names = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
-        tokens = [tokenizer.backend_tokenizer.token_to_id(name) for name in names]
-        return None if None in tokens else Channels(*tokens)
+def ends_between(tokenizer: Any, prompt: Sequence[int], opening: str, closing: str) -> bool:
+    """Whether the last turn of `prompt` has the text `opening` with no `closing` after it."""
+    spelling = Spelling.of(tokenizer)
+    # The turn goes back to the last special token that is no part of the opening.
+    turn = list(takewhile(lambda token: spelling.special.get(token, "") in opening, reversed(prompt)))[::-1]
+    text = b"".join(spelling[token] for token in turn).decode(errors="replace")
+    return text.rfind(opening) > text.rfind(closing)
 
-    def awaits_channel(self, prompt: Sequence[int]) -> bool:
-        """Whether `prompt` ends in a message's header, before its channel."""
-        marks = (self.start, self.channel, self.message, self.end)
-        return next((token for token in reversed(prompt) if token in marks), None) == self.start
 
-    def lark(self, answer: str, eos: Iterable[int], *, with_header: bool) -> str:
-        """A grammar for any reasoning and then the rule `answer`. `with_header` says that the rule writes its own."""
-        start, channel, message, end = (f"<[{token}]>" for token in (self.start, self.channel, self.message, self.end))
-        thought = f"<[^{','.join(map(str, sorted({self.end, *eos})))}]>*"
-        reasoning = f'{channel} "analysis" {message} {thought} {end} {start} "assistant"'
-        header = "" if with_header else f'{channel} "final" {message}'
-        return f"start: ({reasoning})? {header} answer\nanswer: {answer}\n"
+def rules_before_answer(tokenizer: Any, prompt: Sequence[int], eos: Iterable[int], *, is_call: bool) -> str | None:
+    """Lark rules that lead through the reasoning to a rule `answer`, for a model that has no `Markers`.
+
+    None if the answer comes first. `is_call` says that `answer` is a tool grammar, which writes its own channel.
+    """
+    if spells_think(tokenizer) and ends_between(tokenizer, prompt, "<think>", "</think>"):
+        return 'start: thought /\\n{1,2}/? answer\nthought[lazy]: /(?s:.*)/ "</think>"'
+    marks = [tokenizer.backend_tokenizer.token_to_id(name) for name in _HARMONY_MARKS]
+    if None in marks or next((token for token in reversed(prompt) if token in marks), None) != marks[0]:
+        return None
+    # In the harmony format, gpt-oss reasons in one message and answers in the next. The prompt has begun the first.
+    start, channel, message, end = (f"<[{token}]>" for token in marks)
+    thought = f"<[^{','.join(map(str, sorted({*marks, *eos})))}]>*"
+    header = "" if is_call else f'{channel} "final" {message}'
+    return f'start: ({channel} "analysis" {message} {thought} {end} {start} "assistant")? {header} answer'

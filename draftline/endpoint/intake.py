@@ -11,7 +11,6 @@ from draftline.engine.backends import ResolvedSettings
 from draftline.errors import RefusedError, RowError, shortened
 from draftline.openai_format import ApiError, Call, Vocabulary, parse_body
 from draftline.prompts.chat.replies import ReplyParser
-from draftline.prompts.chat.template import UNUSED_TOOLS_NOTE
 from draftline.prompts.encoder import PromptEncoder, is_token_list
 
 _CODE_AT_OPENAI = {"prompt_too_long": "context_length_exceeded"}
@@ -70,9 +69,6 @@ class Intake:
             empty = Candidate(row_id, 0, "", [], [], None, 0.0, 0.0, "scored", prompt)  # nothing predicts a first token
             return Result(row_id, [empty], prompt_token_ids=prompt)
         request = encoder.request(row_id, prompt, call.decoding, call.continuation, call.options)
-        if UNUSED_TOOLS_NOTE in request.notes and call.options.tools and call.options.choice == "auto":
-            message = "this model's chat template takes no tools; leave them out, or force a call with tool_choice"
-            raise ApiError(message, "tools", code="unsupported_parameter")
         for note in set(request.notes) - self._noted:
             self._noted.add(note)
             logging.getLogger(__name__).warning(note)

@@ -26,17 +26,16 @@ class ChatFields(BaseModel):
             raise ApiError(message, "add_generation_prompt")
         if any(tool.get("type", "function") != "function" for tool in self.tools or []):
             raise ApiError("tools must be of type function", "tools", code="unsupported_parameter")
-        kwargs = self.chat_template_kwargs
-        if effort := self.reasoning_effort:  # some templates take a level, and most only a switch
-            kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | (kwargs or {})
         final_assistant = {None: None, True: "continue", False: "reply"}[self.continue_final_message]
         try:
             return ChatOptions(
                 self.tools,
-                kwargs,
+                self.chat_template_kwargs,
                 final_assistant,
                 tool_choice=self._choice(),
                 parallel_tool_calls=self.parallel_tool_calls,
+                reasoning_effort=self.reasoning_effort,
+                default_final_assistant="reply",  # as at OpenAI
             ).checked()
         except RowError as error:
             raise ApiError(error.message, error.field) from None

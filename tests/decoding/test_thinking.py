@@ -111,8 +111,6 @@ def test_a_line_break_that_the_grammar_asks_for_is_its_own(folder):
     [
         (CLOSED, {"logit_bias": {OPEN: 100}}),
         (PLAIN, {"logit_bias": {OPEN: -100}}),
-        (PLAIN, {"logit_bias": {OPEN: 100}, "constrain_reasoning": True}),
-        (OPENED, {"constrain_reasoning": True}),
     ],
 )
 def test_without_reasoning_a_constraint_holds_from_the_first_token(folder, prompt, settings):

@@ -5,6 +5,7 @@ import pytest
 
 from draftline.configs import DecodingConfig
 from draftline.openai_format import CHAT_URL, COMPLETIONS_URL, ApiError, parse_body
+from draftline.prompts.chat.options import ChatOptions
 
 BASE = DecodingConfig(temperature=0.6, max_tokens=40, seed=7, stop=["END"])
 CLOCK = {"type": "function", "function": {"name": "clock"}}
@@ -85,10 +86,17 @@ def test_what_current_clients_send_is_accepted():
     assert chat(top_p=0).decoding == BASE.override({"temperature": 0})
 
 
-def test_reasoning_effort_sets_template_arguments():
-    assert chat(reasoning_effort="none").options.chat_template_kwargs["enable_thinking"] is False
-    call = chat(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False})
-    assert call.options.chat_template_kwargs == {"reasoning_effort": "low", "enable_thinking": False}
+def test_a_body_keeps_openais_meaning_for_a_final_assistant_turn_unless_the_job_has_its_own():
+    assert ChatOptions().under(chat().options).final_assistant == "reply"
+    assert ChatOptions(final_assistant="drop").under(chat().options).final_assistant == "drop"
+    assert (
+        ChatOptions(final_assistant="drop").under(chat(continue_final_message=True).options).final_assistant
+        == "continue"
+    )
+
+
+def test_reasoning_effort_reaches_the_encoder():
+    assert chat(reasoning_effort="low").options.reasoning_effort == "low"
 
 
 @pytest.mark.parametrize(

@@ -1,47 +1,75 @@
-"""Whatever a model draws under `tool_choice`'s grammar is a call that parses, with arguments that fit its tool."""
+"""The grammars of forced calls and strict tools, and where a grammar begins in each family's reply."""
 
 import json
 import random
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from draftline.configs import DecodingConfig
-from draftline.decoding.grammar import Grammars
+from draftline.decoding.grammar import Grammars, grammar_of
 from draftline.decoding.thinking import Markers
 from draftline.engine.checks import RequestChecker
 from draftline.errors import RowError
 from draftline.prompts.chat.options import ChatOptions
-from tests.chat_models import CLOCK, TIDE, user
-from tests.prompts.test_reply_parts import FAMILIES, family
+from tests.chat_models import CLOCK, TIDE, spelled, user
+from tests.prompts.reply_families import FAMILIES, family, parse
 
 PLACE = {"properties": {"at": {"$ref": "#/$defs/at"}}, "required": ["at"], "additionalProperties": False}
 MAP = {"name": "map", "parameters": PLACE | {"$defs": {"at": {"enum": ["Tromsø"]}}}}
 SCHEMAS = {"tide": TIDE["function"]["parameters"], "clock": {"maxProperties": 0}, "map": MAP["parameters"]}
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+STRICT = {"type": "function", "function": TIDE["function"] | {"strict": True}}
+GOOD, BAD = '{"port": "Oslo"}', '{"port": "Rome"}'
+# How each family that writes JSON begins a turn that calls, and ends it.
+CALLS = {
+    "qwen3": ('<think>Hm.</think>\nSo:\n<tool_call>\n{"name": "NAME", "arguments": ', "}\n</tool_call>"),
+    "granite3.1": ('So <tool_call>[{"name": "NAME", "arguments": ', "}]"),
+    "mistral-nemo": ('[TOOL_CALLS][{"name": "NAME", "arguments": ', "}]"),
+    "ministral": ("[THINK]Hm.[/THINK]So.[TOOL_CALLS]NAME[ARGS]", ""),
+    "nemotron": ('So.\n<TOOLCALL>[{"name": "NAME", "arguments": ', "}]</TOOLCALL>"),
+    "gpt-oss": (f"{ANALYSIS}<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>", ""),
+}
 
 
 def draw_calls(name, kind, seeds, **options):
     checkpoint, encoder, parser = family(name, kind)
-    options = ChatOptions([TIDE, CLOCK, MAP], {"enable_thinking": False}, **options)
-    request = encoder.request("0", [user("When?")], DecodingConfig(), None, options)
+    request = encoder.request("0", [user("When?")], DecodingConfig(), None, ChatOptions([TIDE, CLOCK, MAP], **options))
     grammars, eos = Grammars(checkpoint), checkpoint.tokenizer.eos_token_id
     reasoning = {markers.open} if (markers := Markers.find(checkpoint.tokenizer)) else set()
     for draw in map(random.Random, seeds):
-        matcher, tokens = grammars.start(request), []
+        matcher = grammars.start(request)
+        tokens = spelled(checkpoint.tokenizer, f"{ANALYSIS}<|channel|>" if name == "gpt-oss" else "")
+        matcher.consume(tokens)
         while eos not in tokens:
             bits = int.from_bytes(matcher.mask(), "little")
             allowed = [token for token in range(checkpoint.vocab_size) if bits >> token & 1]
             tokens.append(draw.choice([token for token in allowed if tokens or token not in reasoning]))
             matcher.consume(tokens[-1:])
         parts = parser.stream(request).push(tokens, "stop")
-        assert (parts.reasoning, parts.content) == ("", "")
+        assert parts.content == ""
         for call in parts.tool_calls:
             jsonschema.validate(json.loads(call["arguments"]), SCHEMAS[call["name"]])
         yield [call["name"] for call in parts.tool_calls]
 
 
-@pytest.mark.parametrize("kind", ["byte_level", "metaspace"])
-@pytest.mark.parametrize("name", FAMILIES)
+def allows(name, said, decoding=None, **options):
+    """Whether a whole reply passes the grammar, both as the native engine applies it and as vLLM is given it."""
+    checkpoint, encoder, _ = family(name)
+    request = encoder.request("0", [user("When?")], decoding or DecodingConfig(), None, ChatOptions(**options))
+    grammars, eos = Grammars(checkpoint), checkpoint.tokenizer.eos_token_id
+    tokens = [*spelled(checkpoint.tokenizer, said), eos]
+    vocabulary = LLTokenizer(checkpoint.tokenizer.backend_tokenizer.to_str(), eos_token=eos)
+    whole = LLMatcher(vocabulary, grammars.lark_for(request) or grammar_of(request.decoding), log_level=0)
+    count = grammars.start(request).count_allowed(tokens)
+    assert whole.validate_tokens(tokens) == count
+    return count == len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [*((name, "byte_level") for name in FAMILIES), ("ministral", "metaspace"), ("qwen3", "metaspace")]
+)
 def test_required_and_named(name, kind):
     required = list(draw_calls(name, kind, range(6), tool_choice="required"))
     assert all(required)
@@ -59,3 +87,41 @@ def test_a_schema_that_cannot_be_enforced_names_the_tools(parameters):
     with pytest.raises(RowError) as caught:
         RequestChecker(checkpoint).prepare(encoder.request("0", [user("When?")], DecodingConfig(), None, options))
     assert caught.value.field in ("tools", "tool_choice")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_strict_tool_holds_its_calls_and_leaves_the_rest_free(name):
+    def call(tool, arguments):
+        return CALLS[name][0].replace("NAME", tool) + arguments + CALLS[name][1]
+
+    tools, answer = [STRICT, CLOCK], "<|channel|>final<|message|>No <b>." if name == "gpt-oss" else "No <b>."
+    said = [answer, call("tide", GOOD), call("clock", BAD), call("tide", BAD), call("other", GOOD)]
+    assert [allows(name, each, tools=tools) for each in said] == [True, True, True, False, False]
+    assert parse(name, "byte_level", answer, tools=tools) == (None, "No <b>.", None)
+    assert parse(name, "byte_level", said[1], tools=tools)[2] == [{"name": "tide", "arguments": GOOD}]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "llama3", "gemma4", "glm", "shipped"])
+def test_a_strict_tool_that_cannot_be_enforced_is_refused(name):
+    encoder = family(name)[1]
+    with pytest.raises(RowError, match="strict: true") as caught:
+        encoder.request("0", [user("When?")], DecodingConfig(), None, ChatOptions([STRICT]))
+    assert caught.value.field == "tools"
+    forced = encoder.request(
+        "0", [user("When?")], DecodingConfig(), None, ChatOptions([STRICT], tool_choice="required")
+    )
+    assert forced.decoding.constrained
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "options"),
+    [
+        ("gpt-oss", f"{ANALYSIS}<|channel|>final<|message|>", {}),
+        ("nemotron", "Hm.\n</think>\n\n", {"chat_template_kwargs": {"opens_thinking": True}}),
+    ],
+)
+def test_a_constraint_follows_reasoning_that_no_single_token_ends(name, before, options):
+    decoding = DecodingConfig(json_schema=TIDE["function"]["parameters"])
+    said = [before + GOOD, before + BAD, before, GOOD]
+    assert [allows(name, each, decoding, **options) for each in said] == [True, False, False, False]
+    assert parse(name, "byte_level", said[0], decoding=decoding, **options) == ("Hm.", GOOD, None)

@@ -2,77 +2,30 @@
 
 import json
 import random
-from functools import cache
+import re
 
 import pytest
 
 from draftline.configs import DecodingConfig
-from draftline.decoding.stops import Stops
-from draftline.decoding.types import Candidate, Result
-from draftline.prompts.chat.options import ChatOptions
-from draftline.prompts.chat.replies import ReplyParser
-from draftline.prompts.encoder import PromptEncoder
-from tests.chat_models import CLOCK, TEMPLATE, TIDE, assistant, describe, make_tokenizer, spelled, user
+from draftline.prompts.conversation import split_conversation
+from tests.chat_models import assistant, user
+from tests.prompts.reply_families import FAMILIES, checkpoint_of, parse
 
-PLAIN = "{% for message in messages %}<|im_start|>{{ message.content }}<|im_end|>{% endfor %}<|im_start|>"
-SHIPPED = {
-    "start_anchor": "<|im_start|>assistant\n",
-    "fields": {
-        "thinking": {"open": "<|muse|>", "close": "<|speak|>"},
-        "tool_calls": {
-            "open_pattern": r"\s*<\|use\|>(?P<name>\w+)\n",
-            "close_pattern": r"\n<\|used\|>",
-            "repeats": True,
-            "content": "kv-lines",
-            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
-        },
-        "content": {"close": "<|im_end|>"},
-    },
-}
-# A family is known by a phrase of its chat template, and its markers may be special tokens.
-FAMILIES = {
-    "qwen3": {},
-    "qwen3.5": {"template": TEMPLATE + "{# <function=f><parameter=p> #}"},
-    "granite": {"template": PLAIN + "{# <|tool_call|> #}", "special": ["<|tool_call|>"], "markers": []},
-    "granite3.3": {"template": PLAIN + "{# <think> #}", "markers": []},
-    "llama3": {"template": PLAIN + "{# ipython #}", "special": ["<|python_tag|>"], "markers": []},
-    "gemma4": {
-        "template": PLAIN + "{# <|tool_call> #}",
-        "special": ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'],
-        "markers": [],
-    },
-    "shipped": {"special": ["<|muse|>", "<|speak|>", "<|use|>", "<|used|>"], "response_template": SHIPPED},
-    "plain": {"template": PLAIN, "markers": []},
-}
 JSON = '{"name": "tide", "arguments": {"port": "Tromsø", "days": 2}}'
 CALL = f"<tool_call>\n{JSON}\n</tool_call>"
 XML = "<tool_call>\n<function=tide>\n<parameter=port>\nTromsø\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
 TIDES = [{"name": "tide", "arguments": '{"port": "Tromsø", "days": 2}'}]
 OPENED = {"chat_template_kwargs": {"opens_thinking": True}}
-
-
-@cache
-def family(name, kind):
-    checkpoint = describe(make_tokenizer(kind, **FAMILIES[name]), 2048)
-    return checkpoint, PromptEncoder(checkpoint), ReplyParser(checkpoint)
-
-
-def parse(name, kind, said, *, reason="stop", messages=None, decoding=None, **options):
-    """The parts of a reply, which must be the same when it is streamed a token at a time."""
-    checkpoint, encoder, parser = family(name, kind)
-    options = ChatOptions(**{"tools": [TIDE, CLOCK]} | options)
-    request = encoder.request("0", messages or [user("Is <think> a tag?")], decoding or DecodingConfig(), None, options)
-    tokens = spelled(checkpoint.tokenizer, said) + [checkpoint.tokenizer.eos_token_id] * (reason == "stop")
-    text = Stops(request, checkpoint).text(tokens)
-    result = Result("0", [Candidate("0", 0, text, tokens, [], None, 0, 0, reason, request.prompt_token_ids)])
-    [candidate] = parser.finish(request, result).candidates
-    assert candidate.text == text
-    if stream := parser.stream(request):
-        pieces = [stream.push([token]) for token in tokens[:-1]] + [stream.push(tokens[-1:], reason)]
-        assert "".join(piece.reasoning for piece in pieces) == (candidate.reasoning or "")
-        assert "".join(piece.content for piece in pieces) == candidate.content
-        assert [call for piece in pieces for call in piece.tool_calls] == (candidate.tool_calls or [])
-    return candidate.reasoning, candidate.content, candidate.tool_calls
+ARGUMENTS = '{"port": "Tromsø", "days": 2}'
+CLOCKS = [{"name": "clock", "arguments": "{}"}]
+GLM = (
+    "<tool_call>tide<arg_key>port</arg_key><arg_value>Tromsø</arg_value><arg_key>days</arg_key><arg_value>2</arg_value>"
+)
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+TO_TIDE = f"<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{ARGUMENTS}"
+MISTRALS = ["mistral-nemo", "mistral-small", "ministral"]
+CUT = {"reason": "length"}
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "metaspace"])
@@ -84,20 +37,64 @@ def parse(name, kind, said, *, reason="stop", messages=None, decoding=None, **op
         ("qwen3", "<think>\n\n</think>\n\n    indented\n", {}, (None, "    indented\n", None)),
         ("qwen3", "Hm.\n</think>\n\nSoon.", OPENED, ("Hm.", "Soon.", None)),
         ("qwen3", "Soon.", {"chat_template_kwargs": {"enable_thinking": False}}, (None, "Soon.", None)),
-        ("qwen3", "<think>\nHm, and", {"reason": "length"}, ("Hm, and", "", None)),
+        ("qwen3", "<think>\nHm, and", CUT, ("Hm, and", "", None)),
         ("qwen3", "<think>a</think>b\n<think>c</think>\nd", {}, ("a\n\nc", "b\nd", None)),
         ("qwen3", f"<think>{CALL}</think>No.", {}, (CALL, "No.", None)),
         ("qwen3", f"<think>Hm.</think>\n\n{CALL}\n{CALL}", {}, ("Hm.", "", TIDES * 2)),
         ("qwen3", f"Before.\n{CALL}\nAfter.", {}, (None, "Before.\nAfter.", TIDES)),
         ("qwen3", CALL, {"decoding": DecodingConfig(stop="</tool_call>")}, (None, "", TIDES)),
         ("qwen3", CALL, {"tool_choice": "none"}, (None, CALL, None)),
-        ("qwen3", f"So: {CALL[:30]}", {"reason": "length"}, (None, f"So: {CALL[:30]}", None)),
+        ("qwen3", f"So: {CALL[:30]}", CUT, (None, f"So: {CALL[:30]}", None)),
         ("qwen3", f"<tool_call>{{]</tool_call>\n{CALL}", {}, (None, "<tool_call>{]</tool_call>", TIDES)),
         ("qwen3.5", f"Hm.</think>\n\n{XML}</function>\n</tool_call>", OPENED, ("Hm.", "", TIDES)),
-        ("qwen3.5", XML, {"reason": "length"}, (None, XML, None)),
-        ("granite", f"<|tool_call|>[{JSON}, {JSON}]", {}, (None, "", TIDES * 2)),
-        ("granite", "<|tool_call|>[{", {"reason": "length"}, (None, "<|tool_call|>[{", None)),
+        ("qwen3.5", XML, CUT, (None, XML, None)),
+        ("granite3.1", f"<|tool_call|>[{JSON}, {JSON}]", {}, (None, "", TIDES * 2)),
+        ("granite3.1", "<|tool_call|>[{", CUT, (None, "<|tool_call|>[{", None)),
+        ("granite3.1", f"<tool_call>[{JSON}]", {}, (None, "", TIDES)),
+        ("granite3.1", f"<tool_call>[{JSON}]\n\nOne moment.", {}, (None, "One moment.", TIDES)),
         ("granite3.3", "<think>Hm.</think> Soon.", {}, ("Hm.", "Soon.", None)),
+        ("granite3.3", "<think>Hm.</think><response>Soon.</response>", {}, ("Hm.", "Soon.", None)),
+        ("granite4", f"I write <tool_call>, so:\n{CALL}", {}, (None, "I write <tool_call>, so:", TIDES)),
+        ("gpt-oss", f"{ANALYSIS}{FINAL}Set to=2 <b>.\n", {}, ("Hm.", "Set to=2 <b>.\n", None)),
+        ("gpt-oss", f"{FINAL}  Soon.", {"tools": None}, (None, "  Soon.", None)),
+        ("gpt-oss", f"{ANALYSIS}{TO_TIDE}", {}, ("Hm.", "", TIDES)),
+        ("gpt-oss", f"{TO_TIDE}<|call|>", {}, (None, "", TIDES)),
+        ("gpt-oss", f" to=functions.tide<|channel|>commentary json<|message|>{ARGUMENTS}", {}, (None, "", TIDES)),
+        (
+            "gpt-oss",
+            f"{ANALYSIS}<|channel|>commentary<|message|>I will look.<|end|><|start|>assistant{TO_TIDE}",
+            {},
+            ("Hm.", "I will look.", TIDES),
+        ),
+        (
+            "gpt-oss",
+            f"<|channel|>commentary<|message|>First.<|end|><|start|>assistant{ANALYSIS}{FINAL}Then.",
+            {},
+            ("Hm.", "First.\nThen.", None),
+        ),
+        ("gpt-oss", TO_TIDE[:-3], CUT, (None, TO_TIDE[:-3], None)),
+        ("gpt-oss", "<|channel|>analysis<|message|>Hm, and", CUT, ("Hm, and", "", None)),
+        ("gpt-oss", ANALYSIS, CUT, ("Hm.", "", None)),
+        ("gpt-oss", f"{ANALYSIS}<|channel|>fin", CUT, ("Hm.", "", None)),
+        ("mistral-nemo", f'[TOOL_CALLS] [{JSON}, {JSON[:-1]}, "id": "a1b2c3d4e"}}]', {}, (None, "", TIDES * 2)),
+        ("mistral-small", f"So.[TOOL_CALLS]tide[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", {}, (None, "So.", TIDES)),
+        (
+            "ministral",
+            f"[THINK]Hm.[/THINK][TOOL_CALLS]tide[ARGS]{ARGUMENTS}[TOOL_CALLS]clock[ARGS]{{}}",
+            {},
+            ("Hm.", "", TIDES + CLOCKS),
+        ),
+        (
+            "ministral",
+            "[TOOL_CALLS]clock[ARGS]{}[TOOL_CALLS]tide[ARGS]{",
+            CUT,
+            (None, "[TOOL_CALLS]tide[ARGS]{", CLOCKS),
+        ),
+        ("glm", f"<think>Hm.</think>{GLM}</tool_call><tool_call>clock</tool_call>", {}, ("Hm.", "", TIDES + CLOCKS)),
+        ("glm", GLM, CUT, (None, GLM, None)),
+        ("glm", f"{GLM}<arg_key>x</tool_call>", {}, (None, f"{GLM}<arg_key>x</tool_call>", None)),
+        ("nemotron", f"Hm.\n</think>\n\n<TOOLCALL>[{JSON}]</TOOLCALL>", OPENED, ("Hm.", "", TIDES)),
+        ("minimax-m1", f"<think>Hm.</think><tool_calls>\n{JSON}\n{JSON}\n</tool_calls>", {}, ("Hm.", "", TIDES * 2)),
         ("llama3", JSON.replace("arguments", "parameters"), {}, (None, "", TIDES)),
         ("llama3", f"<|python_tag|>{JSON}", {}, (None, "", TIDES)),
         ("llama3", JSON, {"tools": None}, (None, JSON, None)),
@@ -124,6 +121,41 @@ def test_json_that_is_no_call_stays_in_the_content(body):
     assert parse("qwen3", "byte_level", said) == (None, said, None)
 
 
+KINDS = {
+    "text": ({"type": "string"}, ' 2 "a"\n<b>'),
+    "digits": ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12"),
+    "nothing": ({"type": ["string", "null"]}, None),
+    "flag": ({"type": "boolean"}, True),
+    "size": ({"type": "number"}, 2.5),
+    "level": ({"enum": [1, 2]}, 1),
+    "names": ({"type": "array"}, ["a", None]),
+    "place": ({"$ref": "#/$defs/place"}, {"x": False}),
+}
+SCHEMA = {"properties": {key: schema for key, (schema, _) in KINDS.items()}, "$defs": {"place": {"type": "object"}}}
+MIXED = {"type": "function", "function": {"name": "mixed", "parameters": SCHEMA}}
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3.5", "granite4", "glm", "seed-oss", "minimax-m1", "minimax-m2", *MISTRALS]
+)
+def test_stored_calls_rendered_by_the_template_parse_back(name):
+    calls = [{"name": "mixed", "arguments": json.dumps({key: value for key, (_, value) in KINDS.items()})}, *CLOCKS]
+    stored = {"id": "a", "index": 0, "prompt_messages": json.dumps([user("When?")]), "tool_calls": calls}
+    prompt, reply = split_conversation(stored, continues=False)
+    text = checkpoint_of(name).tokenizer.apply_chat_template([*prompt, reply], tokenize=False)
+    said = re.search(r"assistant[:\n](.*)<\|im_end\|>", text, re.DOTALL)[1]
+    assert parse(name, "byte_level", said, tools=[MIXED]) == (None, "", calls)
+
+
+def test_call_ids_repeat_and_differ_between_calls_candidates_and_turns():
+    def ids(**changes):
+        stored = {"id": "a", "index": 0, "prompt_messages": json.dumps([user("When?")]), "tool_calls": CLOCKS * 2}
+        return [call["id"] for call in split_conversation(stored | changes, continues=False)[1]["tool_calls"]]
+
+    assert ids() == ids()
+    assert len({*ids(), *ids(id="b"), *ids(index=1), *ids(prompt_messages=json.dumps([user("And?")]))}) == 8
+
+
 def test_a_turn_continued_inside_its_reasoning():
     messages = [user("When?"), assistant("<think>\nLet me")]
     parts = parse("qwen3", "byte_level", " see.</think>Soon.", messages=messages, final_assistant="continue")
@@ -141,9 +173,17 @@ def test_markers_inside_a_grammars_answer_are_part_of_it():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_reply_fails_or_loses_a_word_and_streams_agree(name):
     draw = random.Random(name)
-    markers = [*FAMILIES[name].get("special", []), "<think>", "</think>", "<tool_call>", "</tool_call>"]
+    markers = [
+        *FAMILIES[name].get("special", []),
+        *FAMILIES[name].get("markers", []),
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+    ]
     pieces = [*markers, "<function=f>", '{"name"', "{", "[", "<", "\n", " ", "é", "word"]
     for _ in range(40):
         said = "".join(draw.choices(pieces, k=draw.randint(1, 10)))
         reasoning, content, calls = parse(name, "byte_level", said, reason=draw.choice(["stop", "length"]))
-        assert calls or f"{reasoning} {content}".count("word") == said.count("word")
+        in_header = name == "gpt-oss" and re.search(r"<\|(start|channel)\|>", said)
+        assert calls or in_header or f"{reasoning} {content}".count("word") == said.count("word")

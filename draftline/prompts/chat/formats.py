@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 from draftline.decoding.spelling import Spelling
-from draftline.decoding.thinking import Markers
+from draftline.decoding.thinking import Markers, ends_between, spells_think
 from draftline.prompts.chat.call_formats import (
     HARMONY,
     HARMONY_HEADER_REST,
@@ -35,8 +34,6 @@ _MARKUP_BY_PHRASE = {
     "<response></response>": "</?response>",  # Granite 3.3
     "<|START_RESPONSE|>": r"<\|START_RESPONSE\|>|<\|END_RESPONSE\|>",  # Command
 }
-# Phrases of the templates whose models spell <think> in ordinary tokens. MiniMax M1's never names the marker.
-_SPELLS_THINK = ("<think>", "</think>", "ai_setting=")
 
 
 class ReplyFormat:
@@ -48,7 +45,7 @@ class ReplyFormat:
         known = call_format_of(source)
         self.has_channels = known is HARMONY
         self.markers = Markers.find(tokenizer) if source else None
-        self.reasoning = self._reasoning(source)
+        self.reasoning = self._reasoning()
         markup = next((pattern for phrase, pattern in _MARKUP_BY_PHRASE.items() if phrase in source), None)
         self.markup: Field | None = {"close_pattern": markup} if markup else None
         """The content as a region that each piece of markup closes, which is how the parser leaves that out."""
@@ -78,19 +75,14 @@ class ReplyFormat:
             return opening if self.markers.left_open(prompt) else ""
         if self.reasoning is None:
             return ""
-        spelling = Spelling.of(self.tokenizer)
-        opening, closing = self.reasoning.get("open", _HARMONY_ANALYSIS), self.reasoning["close"]
-        # The turn goes back to the last special token that is no part of the opening.
-        turn = list(takewhile(lambda token: spelling.special.get(token, "") in opening, reversed(prompt)))[::-1]
-        text = b"".join(spelling[token] for token in turn).decode(errors="replace")
-        return str(opening) if text.rfind(opening) > text.rfind(closing) else ""
+        opening = self.reasoning.get("open", _HARMONY_ANALYSIS)
+        return str(opening) if ends_between(self.tokenizer, prompt, opening, self.reasoning["close"]) else ""
 
-    def _reasoning(self, chat_template: str) -> Field | None:
+    def _reasoning(self) -> Field | None:
         if self.has_channels:
             return {"open_pattern": HARMONY_START + re.escape(_HARMONY_ANALYSIS), "close": "<|end|>"}
         if (markers := self.markers) is None:
-            spelled = any(phrase in chat_template for phrase in _SPELLS_THINK)
-            return {"open": "<think>", "close": "</think>"} if spelled else None
+            return {"open": "<think>", "close": "</think>"} if spells_think(self.tokenizer) else None
         if markers.open_text == _GEMMA_CHANNEL:  # the channel's name follows, unless a budget has cut it short
             return {"open_pattern": r"<\|channel>(?:thought)?(?:\n|(?=<channel\|>))", "close": markers.close_text}
         return {"open": markers.open_text, "close": markers.close_text}

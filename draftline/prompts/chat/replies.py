@@ -75,8 +75,7 @@ class ReplyParser:
             calls = form.forced if choice == "forced" else None
             if not form.has_channels:
                 # Reasoning can only come first, and what looks like a marker after it is part of the answer.
-                reasoning, content = _only_first(reasoning) if reasoning and form.markers else None, None
-                prefix = prefix if reasoning else ""
+                reasoning, content = _only_first(reasoning) if reasoning and (form.markers or prefix) else None, None
         elif form.shipped:
             reasoning, content = map(form.shipped["fields"].get, ("reasoning", "content"))
             anchor = {key: value for key, value in form.shipped.items() if key.startswith("start_anchor")}
