@@ -119,6 +119,8 @@ def _check_compressed_tensors(config: Mapping[str, Any]) -> tuple[int, ...] | No
 
 def _unpack_weight(name: str, parts: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
     """The values, which are packed along the inputs, and the zero points, which are packed along the outputs."""
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32  # over a second to import
+
     packed, zero_point = parts["packed"], parts.get("zero_point")
     if "shape" not in parts or packed.dtype != torch.int32:
         raise _unsupported(f"{name}_packed, which is not int32 with a {name}_shape beside it")
@@ -127,16 +129,9 @@ def _unpack_weight(name: str, parts: Mapping[str, Tensor]) -> tuple[Tensor, Tens
     if bits is None:
         raise _unsupported(f"{name}_packed, which holds neither 4-bit nor 8-bit values")
     if zero_point is not None and zero_point.dtype == torch.int32:
-        zero_point = _unpack(zero_point.mT, bits, outputs).mT
-    return _unpack(packed, bits, inputs), zero_point
-
-
-def _unpack(words: Tensor, bits: int, length: int) -> Tensor:
-    """Each int32 of the last axis holds values of that many bits, lowest first, offset by half of their range."""
-    values = words.flatten().view(torch.uint8)
-    if bits == 4:
-        values = torch.stack([values & 15, values >> 4], dim=-1)
-    return values.reshape(*words.shape[:-1], -1)[..., :length].float().sub_(1 << bits - 1)
+        shape = torch.Size([*zero_point.shape[:-2], outputs, zero_point.shape[-1]])
+        zero_point = unpack_from_int32(zero_point, bits, shape, packed_dim=0)
+    return unpack_from_int32(packed, bits, torch.Size([*packed.shape[:-1], inputs])), zero_point
 
 
 def _unsupported(what: str) -> RefusedError:
