@@ -17,6 +17,8 @@ class ModelConfig(Section):
     mtp_head: str | None = None
     adapter: str | None = Field(None, min_length=1)
     """A PEFT LoRA: a folder, a hub id, or a hub id followed by `@revision`."""
+    adapter_any_base: bool = False
+    """Whether to merge an adapter whose config names another hub model as its base."""
     config_overrides: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("name", "mtp_head", "adapter", mode="before")

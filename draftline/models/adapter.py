@@ -1,16 +1,17 @@
 """A PEFT adapter's files, from a folder or the hub."""
 
-import hashlib
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from draftline.errors import RefusedError
-from draftline.models.hub import DESCRIPTION_FILES, download_adapter
+from draftline.models.digests import files_digest
+from draftline.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, description_files, download_adapter
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,15 @@ class Adapter:
             name, _, revision = name.partition("@")
             folder = download_adapter(name, revision or None)
             commit = folder.name
-        if not (folder / _CONFIG).is_file():
-            raise RefusedError(f"{name} has no {_CONFIG}; model.adapter takes a PEFT LoRA's folder or hub id")
-        if not (folder / _WEIGHTS).is_file():
-            raise RefusedError(f"the adapter {name} has no {_WEIGHTS}; pickled weights are never loaded")
+        if not (folder / ADAPTER_CONFIG).is_file():
+            raise RefusedError(f"{name} has no {ADAPTER_CONFIG}; model.adapter takes a PEFT LoRA's folder or hub id")
+        if not (folder / ADAPTER_WEIGHTS).is_file():
+            raise RefusedError(f"the adapter {name} has no {ADAPTER_WEIGHTS}; pickled weights are never loaded")
         return cls(name, folder, commit)
 
     @property
     def weight_file(self) -> Path:
-        return self.folder / _WEIGHTS
+        return self.folder / ADAPTER_WEIGHTS
 
     @property
     def pinned(self) -> str:
@@ -47,9 +48,19 @@ class Adapter:
     @cached_property
     def config(self) -> dict[str, Any]:
         try:
-            return dict(json.loads((self.folder / _CONFIG).read_bytes()))
+            return dict(json.loads((self.folder / ADAPTER_CONFIG).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
-            raise RefusedError(f"cannot read {_CONFIG} of {self.name}: {error}") from None
+            raise RefusedError(f"cannot read {ADAPTER_CONFIG} of {self.name}: {error}") from None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").is_file()
+
+    @property
+    def hub_base(self) -> str | None:
+        """The hub id of the model that it was trained on. None if its config names a folder, or nothing."""
+        base = str(self.config.get("base_model_name_or_path"))
+        return base if _HUB_ID.fullmatch(base) and not Path(base).is_dir() else None
 
     @property
     def rank(self) -> int:
@@ -59,10 +70,4 @@ class Adapter:
     @cached_property
     def revision(self) -> str:
         """The hub commit, or a digest of a folder's contents. Two steps of one training run differ only in values."""
-        if self.commit:
-            return self.commit
-        digest = hashlib.sha256()
-        for path in sorted({path for pattern in [*DESCRIPTION_FILES, _WEIGHTS] for path in self.folder.glob(pattern)}):
-            with path.open("rb") as file:
-                digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-        return f"local-{digest.hexdigest()[:32]}"
+        return self.commit or f"local-{files_digest(sorted([*description_files(self.folder), self.weight_file]))}"

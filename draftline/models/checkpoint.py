@@ -2,19 +2,20 @@
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from draftline.configs import ModelConfig
 from draftline.errors import RefusedError
 from draftline.models.adapter import Adapter
-from draftline.models.config_overrides import apply_overrides, differences
-from draftline.models.hub import DESCRIPTION_FILES, download
+from draftline.models.config_overrides import apply_overrides, differences, with_defaults
+from draftline.models.digests import files_digest, sampled_weights_digest
+from draftline.models.hub import description_files, download, indexed_shards
+from draftline.models.tokenizer import load_tokenizer, portable_folder
 
-_FINGERPRINT_BYTES = 4096
+_WHOLE_DIGEST, _SAMPLED_DIGEST = "sha256-", "local-"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,16 @@ class Checkpoint:
 
     @cached_property
     def adapter(self) -> Adapter | None:
-        return Adapter.open(self.model.adapter) if self.model.adapter else None
+        if not self.model.adapter:
+            return None
+        adapter = Adapter.open(self.model.adapter)
+        base = adapter.hub_base
+        if self.commit and base and base.lower() != self.model.name.lower() and not self.model.adapter_any_base:
+            raise RefusedError(
+                f"the adapter {adapter.name} was trained on {base}, but model.name is {self.model.name}; "
+                "use that base, or set model.adapter_any_base: true to merge it into this model anyway"
+            )
+        return adapter
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -60,22 +70,29 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         """Shared by the whole process, so never change it. An adapter that was saved with its own uses that."""
-        tokenizer = _tokenizer(self.folder, self.model.name)
-        if self.adapter and (self.adapter.folder / "tokenizer.json").is_file():
-            own = _tokenizer(self.adapter.folder, self.adapter.name)
+        tokenizer = load_tokenizer(self.folder, self.model.name)
+        if self.adapter and self.adapter.has_tokenizer:
+            own = load_tokenizer(self.adapter.folder, self.adapter.name)
             if tokenizer.chat_template and not own.chat_template:
                 raise RefusedError(f"the adapter {self.adapter.name} has a tokenizer but lacks its chat template")
             return own
         return tokenizer
 
-    @property
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        """Where a library that loads the tokenizer for itself, as vLLM does for grammars, finds the right one."""
+        if self.adapter and self.adapter.has_tokenizer:
+            return portable_folder(self.adapter.folder, self.adapter.name)
+        return portable_folder(self.folder, self.model.name)
+
+    @cached_property
     def vocab_size(self) -> int:
-        return int(self.text_config.get("vocab_size") or len(self.tokenizer))
+        return int(self._stated_or_default("vocab_size") or len(self.tokenizer))
 
     @cached_property
     def max_length(self) -> int:
         """The context limit: prompt and output together."""
-        trained, wanted = self.text_config.get("max_position_embeddings"), self.model.max_length
+        trained, wanted = self._stated_or_default("max_position_embeddings"), self.model.max_length
         if wanted and trained and wanted > trained:
             raise RefusedError(f"model.max_length is {wanted}, but {self.model.name} has a context of {trained}")
         if not (limit := wanted or trained):
@@ -94,20 +111,23 @@ class Checkpoint:
     @cached_property
     def revision(self) -> str:
         """Names this exact model: the hub commit or a digest of a folder's contents, then the same for its adapter."""
-        base = self.commit or self._folder_digest()
-        return f"{base}+adapter-{self.adapter.revision}" if self.adapter else base
+        if self.commit:
+            return self._with_adapter(self.commit)
+        return self._with_adapter(_WHOLE_DIGEST + files_digest([*self.weight_files, *description_files(self.folder)]))
 
-    def _folder_digest(self) -> str:
+    def matches(self, stored_revision: str) -> bool:
+        """Whether this is the model that a job recorded. Output formats 1 and 2 sampled a folder's weights."""
+        if self.commit or not stored_revision.startswith(_SAMPLED_DIGEST):
+            return stored_revision == self.revision
         digest = hashlib.sha256(self.weights_fingerprint.encode())
-        for path in _description_files(self.folder):
+        for path in description_files(self.folder):
             digest.update(path.name.encode() + path.read_bytes())
-        return f"local-{digest.hexdigest()[:32]}"
+        return stored_revision == self._with_adapter(_SAMPLED_DIGEST + digest.hexdigest()[:32])
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        if (self.folder / "model.safetensors.index.json").is_file():
-            names = sorted(set(self._read_json("model.safetensors.index.json").get("weight_map", {}).values()))
-        else:
+        names = indexed_shards(self.folder)
+        if names is None:
             names = sorted(path.name for path in self.folder.glob("*.safetensors"))
         if not names:
             raise RefusedError(f"{self.model.name} has no safetensors weights; pickled ones are never loaded")
@@ -118,22 +138,18 @@ class Checkpoint:
 
     @cached_property
     def weights_fingerprint(self) -> str:
-        """A digest of every tensor's name, shape and first bytes: quick, and the same however it is sharded."""
-        digests = []
-        for path in self.weight_files:
-            with path.open("rb") as file:
-                size = min(int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size)
-                try:
-                    header = json.loads(file.read(size))
-                except ValueError:
-                    raise RefusedError(f"{path} is not a safetensors file; download it again") from None
-                header.pop("__metadata__", None)
-                for name, entry in header.items():
-                    start, end = entry["data_offsets"]
-                    file.seek(8 + size + start)
-                    sample = file.read(min(end - start, _FINGERPRINT_BYTES))
-                    digests.append(hashlib.sha256(f"{name}{entry['shape']}".encode() + sample).digest())
-        return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+        """Ties a trained MTP head to its model. A sample will do, since a head's drafts never change a result."""
+        return sampled_weights_digest(self.weight_files)
+
+    def _with_adapter(self, base: str) -> str:
+        return f"{base}+adapter-{self.adapter.revision}" if self.adapter else base
+
+    def _stated_or_default(self, key: str) -> Any:
+        """A value of the language model. A nested config, such as Gemma 3's, omits what equals its class's default."""
+        if key in self.text_config:
+            return self.text_config[key]
+        text = self.config.get("text_config") or self.config
+        return with_defaults(text, self.text_config.get("model_type")).get(key)
 
     def _read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -145,27 +161,3 @@ class Checkpoint:
 def _special_float(value: dict[str, Any]) -> Any:
     """transformers saves infinity, which JSON lacks, as {"__float__": "Infinity"}."""
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
-
-
-def _description_files(folder: Path) -> list[Path]:
-    return sorted({path for pattern in DESCRIPTION_FILES for path in folder.glob(pattern)})
-
-
-def _tokenizer(folder: Path, name: str) -> Any:
-    stamps = tuple((path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in _description_files(folder))
-    try:
-        tokenizer = _load_tokenizer(folder.resolve(), stamps)
-    except Exception as error:
-        raise RefusedError(f"cannot load the tokenizer of {name}: {error}") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when files are missing
-        raise RefusedError(f"{name} has no tokenizer files; add its tokenizer.json")
-    return tokenizer
-
-
-@lru_cache(maxsize=4)
-def _load_tokenizer(folder: Path, stamps: tuple[tuple[str, int, int], ...]) -> Any:
-    """`stamps` is only part of the cache's key, so that files that have changed are read again."""
-    from transformers import AutoTokenizer
-
-    # Where mistral-common is installed, transformers would pick its tokenizer, which has no chat template.
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)

@@ -54,8 +54,21 @@ def differences(stored: Config, config: Config) -> Config:
     return changed
 
 
+def with_defaults(text: Config, model_type: str | None) -> Config:
+    """The config as transformers completes it; empty for a model that only vLLM knows."""
+    from transformers import CONFIG_MAPPING
+
+    if model_type is None or model_type not in CONFIG_MAPPING:
+        return {}
+    try:
+        return dict(CONFIG_MAPPING[model_type](**deepcopy(text)).get_text_config().to_dict())
+    except Exception as error:
+        reason = first_line(error.__cause__ or error)
+        raise RefusedError(f"the model's config, with any model.config_overrides, is not valid: {reason}") from None
+
+
 def _override_text(text: Config, changes: Config, model_type: str | None) -> None:
-    _refuse_unknown(changes, {*text, *_with_defaults(text, model_type), *_ALWAYS_KNOWN}, "key")
+    _refuse_unknown(changes, {*text, *with_defaults(text, model_type), *_ALWAYS_KNOWN}, "key")
     trained_length = text.get("max_position_embeddings")
     rope_changes = {key: changes.pop(key) for key in _ROPE_BASICS if key in changes}
     for name in _ROPE_SECTIONS:
@@ -63,12 +76,12 @@ def _override_text(text: Config, changes: Config, model_type: str | None) -> Non
             rope_changes |= _section(changes.pop(name) or {"rope_type": "default"}, name)
     _merge(text, changes)
     if rope_changes:
-        rope = _with_defaults(text, model_type).get("rope_parameters") or _stated_rope(text)
+        rope = with_defaults(text, model_type).get("rope_parameters") or _stated_rope(text)
         _override_rope(rope, rope_changes, trained_length)
         for key in (*_ROPE_SECTIONS, *_ROPE_BASICS):
             text.pop(key, None)
         text["rope_parameters"] = rope
-    _with_defaults(text, model_type)  # transformers checks the values
+    with_defaults(text, model_type)  # transformers checks the values
 
 
 def _override_rope(rope: Config, changes: Config, trained_length: int | None) -> None:
@@ -110,19 +123,6 @@ def _extend_context(text: Config) -> None:
 def _stated_rope(text: Config) -> Config:
     basics = {key: text[key] for key in _ROPE_BASICS if key in text}
     return basics | (text.get("rope_scaling") or text.get("rope_parameters") or {})
-
-
-def _with_defaults(text: Config, model_type: str | None) -> Config:
-    """The config as transformers completes it; empty for a model that only vLLM knows."""
-    from transformers import CONFIG_MAPPING
-
-    if model_type is None or model_type not in CONFIG_MAPPING:
-        return {}
-    try:
-        return dict(CONFIG_MAPPING[model_type](**deepcopy(text)).get_text_config().to_dict())
-    except Exception as error:
-        reason = first_line(error.__cause__ or error)
-        raise RefusedError(f"with model.config_overrides, the model's config is not valid: {reason}") from None
 
 
 def _merge(target: Config, changes: Mapping[str, Any]) -> None:

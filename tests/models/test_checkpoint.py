@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from draftline.configs import ModelConfig
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.families import parse_architecture
 from draftline.models.weights import Weights
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1000}
@@ -110,6 +111,18 @@ def test_a_key_goes_wherever_the_config_keeps_it(tmp_path):
 def test_a_mistaken_override_is_refused(tmp_path, config, overrides, message):
     with pytest.raises(RefusedError, match=message):
         _ = overridden(tmp_path, config, overrides).config
+
+
+def test_a_nested_config_that_omits_its_defaults_gives_the_vocabulary_and_context(tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
+    text["rope_scaling"] = {"factor": 8.0, "rope_type": "linear"}
+    config = {"model_type": "gemma3", "text_config": text, "vision_config": {"model_type": "siglip_vision_model"}}
+    checkpoint = overridden(tmp_path, config, {})
+    assert (checkpoint.vocab_size, checkpoint.max_length) == (262208, 131072)
+    assert parse_architecture(checkpoint.text_config).vocab_size == 262208
+    assert checkpoint.config_changes == {}
+    with pytest.raises(RefusedError, match=r"set model\.max_length"):
+        _ = overridden(tmp_path, {"model_type": "unheard_of"}, {}).max_length
 
 
 def test_the_tokenizer_is_loaded_again_only_when_its_files_change(tiny, tmp_path):

@@ -47,7 +47,7 @@ class Hub:
             entries = [{"type": "file", "path": name, "size": len(FILES[name]), "oid": oid(name)} for name in FILES]
             return Response(json.dumps(entries))
         if path.startswith("/api/"):
-            return Response(json.dumps({"id": NAME, "sha": COMMIT}))
+            return Response(json.dumps({"id": NAME, "sha": "0" * 40}))  # as on a mirror whose listing is ahead
         name = path.rpartition("/")[2]
         return Response(FILES[name], headers={"X-Repo-Commit": COMMIT, "ETag": f'"{oid(name)}"'})
 
@@ -67,8 +67,9 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    clock = itertools.count(step=20)  # each look finds it 20 seconds later
-    monkeypatch.setattr(hub, "time", SimpleNamespace(sleep=lambda _: None, monotonic=lambda: next(clock)))
+    clock = itertools.count(step=5)  # each look finds it 5 seconds later
+    monkeypatch.setattr("tenacity.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     hub.download.cache_clear()
     yield application
@@ -127,3 +128,39 @@ def test_a_cache_that_another_program_began_is_not_taken_for_the_whole_model(ser
     server.fail("", 10**6)
     with pytest.raises(DraftlineError, match=r"lacks chat_template\.jinja"):
         hub.download(NAME, COMMIT, False)
+
+
+def test_the_shards_are_those_that_the_index_names(server, monkeypatch):
+    shards = ["layers-0.safetensors", "layers-1.safetensors", "mtp.safetensors", "outside.safetensors"]
+    index = {"weight_map": {f"tensor{number}": shard for number, shard in enumerate(shards)}}
+    monkeypatch.setitem(FILES, "model.safetensors.index.json", json.dumps(index).encode())
+    for name in [*shards, "consolidated.safetensors"]:
+        monkeypatch.setitem(FILES, name, name.encode())
+    assert not list(hub.download(NAME, None, False).glob("*.safetensors"))
+    folder = hub.download(NAME, None, True)
+    assert sorted(path.name for path in folder.glob("*.safetensors")) == shards
+
+    (folder / shards[1]).resolve().unlink()
+    hub.download.cache_clear()
+    server.fail("", 10**6)
+    with pytest.raises(DraftlineError, match="did not supply"):
+        hub.download(NAME, COMMIT, True)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_cached_model_opens_at_once_while_the_hub_fails(server, caplog, status):
+    hub.download(NAME, None, True)
+    hub.download.cache_clear()
+    server.fail("", 10**6, status)
+    assert hub.download(NAME, None, True).name == COMMIT
+    assert "trying again" not in caplog.text
+
+
+def test_ctrl_c_is_not_waited_out(server, monkeypatch, caplog):
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        hub.download(NAME, None, False)
+    assert "trying again" not in caplog.text

@@ -221,3 +221,28 @@ def test_a_hub_adapter_is_pinned_to_its_commit(tiny, adapter, tmp_path, monkeypa
     torch.testing.assert_close(read_all(tiny(), checkpoint.adapter.pinned), read_all(tiny(), adapter), atol=0, rtol=0)
     with pytest.raises(RefusedError, match=r"check model\.adapter"):
         check_weights(open_checkpoint(tiny(), "someone/lora@another-branch"))
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "refused"),
+    [
+        ("maker/model-base", True),
+        ("Maker/Model-Instruct", False),
+        ("/data/model-base", False),
+        ("./model-base", False),
+        (None, False),
+    ],
+)
+def test_an_adapter_for_another_hub_model_is_refused_unless_the_user_insists(tiny, adapter, trained_on, refused):
+    edit_config(adapter, base_model_name_or_path=trained_on)
+
+    def from_hub(**settings):
+        return Checkpoint(
+            ModelConfig(name="maker/model-instruct", adapter=adapter, **settings), Path(tiny()), "ab" * 20
+        )
+
+    if refused:
+        with pytest.raises(RefusedError, match=r"trained on maker/model-base.*model\.adapter_any_base"):
+            _ = from_hub().revision
+    assert from_hub(adapter_any_base=refused).adapter.folder == adapter
+    assert open_checkpoint(tiny(), adapter).adapter.folder == adapter  # a folder has no hub id to compare
