@@ -13,7 +13,8 @@ from draftline.decoding.types import LogitsProcessor, Request, Result, StopCondi
 from draftline.engine.backends import resolve
 from draftline.engine.protocol import Engine
 from draftline.errors import DraftlineError, RefusedError, RowError
-from draftline.prompts.chat.options import ChatOptions, today
+from draftline.prompts.chat.dates import today
+from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.chat.replies import ReplyParser
 from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.layouts import ends_with_assistant, final_assistant_refusal

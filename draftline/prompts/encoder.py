@@ -12,11 +12,12 @@ from draftline.decoding.types import Conversation, Request
 from draftline.errors import RefusedError, RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 from draftline.prompts.chat.audit import check_nothing_left_out
-from draftline.prompts.chat.forced_calls import forcing_call
-from draftline.prompts.chat.formats import ReplyFormat
+from draftline.prompts.chat.call_ids import needs_short_ids, with_short_ids
+from draftline.prompts.chat.dates import today
 from draftline.prompts.chat.messages import Message, clean_messages, plain
-from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions, today, within_limit
+from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions, within_limit
 from draftline.prompts.chat.reasoning import Reasoning
+from draftline.prompts.chat.reply_checks import ReplyChecks
 from draftline.prompts.chat.template import QUOTED_TOKEN_NOTE, ChatTemplate, Rendered
 from draftline.prompts.chat.truncation import truncated
 from draftline.prompts.tokenizing import encode_continuation, encode_text, encode_within, enough_of_end
@@ -70,6 +71,9 @@ class PromptEncoder:
         if system is not None and not self._chat:
             message = "input.system needs the chat template; without one, put the text in input.template"
             raise RefusedError(message, "system")
+        self._reply_checks = ReplyChecks(checkpoint)
+        if self._chat:
+            self._reply_checks.at_start(self._options)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, config: InputConfig, *, verbatim: bool = False) -> Self:
@@ -109,8 +113,8 @@ class PromptEncoder:
         tokens, conversation, notes = self._encode(prompt, options, room, scoring=scoring)
         if scoring and not continuations and len(tokens) < 2:
             raise invalid_row("scoring a prompt by itself needs at least two tokens", "prompt")
-        if conversation and conversation.tool_choice == "forced":
-            decoding = forcing_call(decoding, options, self._reply_format)
+        if conversation:
+            decoding = self._reply_checks.decoding_for(decoding, options)
         return Request(row_id, tokens, decoding, continuations, conversation=conversation, notes=notes)
 
     def encode(self, prompt: Any) -> list[int]:
@@ -135,8 +139,8 @@ class PromptEncoder:
         return Reasoning(self._template)
 
     @cached_property
-    def _reply_format(self) -> ReplyFormat:
-        return ReplyFormat(self.tokenizer)
+    def _needs_short_ids(self) -> bool:
+        return needs_short_ids(self._template)
 
     def _with_room_to_think(self, decoding: DecodingConfig, options: ChatOptions) -> DecodingConfig:
         if "max_tokens" in decoding.model_fields_set or not self._reasoning.is_on(options, self._system):
@@ -186,6 +190,8 @@ class PromptEncoder:
         template, reasoning = self._template, self._reasoning
         template.check_arguments(options)
         messages = clean_messages(given, system=self._system, final_assistant=options.final_assistant)
+        if any("tool_calls" in message for message in messages) and self._needs_short_ids:
+            messages = with_short_ids(messages)
         continues = options.continues(messages)
         # What is scored is an answer, so it must not stand where the model expects its reasoning.
         skips_thinking = scoring and not reasoning.is_chosen(options)

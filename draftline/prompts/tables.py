@@ -42,6 +42,12 @@ def read_table(table: Any, decoding: DecodingConfig) -> list[Row] | None:
         if id_column and own_id is None:
             row.error = invalid_row(f"its {id_column} is empty, or is neither text nor a number", "id")
         rows.append(row)
+    # Where a system or history column has made some texts into conversations, the others get the chat template too.
+    texts = [row for row, record in zip(rows, records, strict=True) if isinstance(cell(record, prompt_column), str)]
+    if any(isinstance(row.prompt, list) for row in texts):
+        for row in texts:
+            if isinstance(row.prompt, str) and row.prompt:
+                row.prompt = [{"role": "user", "content": row.prompt}]
     return rows
 
 

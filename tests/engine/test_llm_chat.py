@@ -66,6 +66,16 @@ def test_the_chat_keywords(llm):
         llm.generate([ASK], final_assistant="keep")
 
 
+def test_the_date_of_an_llm_or_of_one_call(tmp_path):
+    folder = make_model(tmp_path, "metaspace")
+    make_tokenizer("metaspace", "{{ messages[0].content }} {{ strftime_now('%d %B %Y') }}").save_pretrained(folder)
+    with draftline.LLM(folder, date="2021-03-04", speculation={"method": "off"}) as dated:
+        assert prompt_of(dated.generate([ASK], max_tokens=1)[0]).endswith("04 March 2021")
+        assert prompt_of(dated.generate([ASK], date="2022-05-06", max_tokens=1)[0]).endswith("06 May 2022")
+        with pytest.raises(draftline.RefusedError, match="date"):
+            dated.generate([ASK], date="soon")
+
+
 def test_choices_and_scores_are_the_text_given(llm):
     for choice in (" yes", "yes"):
         assert llm.generate(["The light"], choices=[choice], constrain_reasoning=True)[0].candidates[0].text == choice

@@ -1,7 +1,9 @@
 """Prompts on each kind of tokenizer, with transformers' own rendering and encoding as the oracle."""
 
+import datetime
 import json
 import random
+import time
 
 import pytest
 import transformers
@@ -87,6 +89,127 @@ def test_tool_history_renders_as_its_parsed_form(model):
     request = encode(model, [ASK, assistant("Hi.", tool_calls=[]), ASK])
     assert request.prompt_token_ids == expected(model, [ASK, assistant("Hi."), ASK])
     assert "message 2" in failure(model, [ASK, called("{port"), result]).message
+
+
+def test_what_a_template_leaves_out_is_refused_for_a_job_and_an_error_for_a_row():
+    plain = describe(make_tokenizer("byte_level", "{# documents #}{% for m in messages %}{{ m.content }}{% endfor %}"))
+    base = describe(make_tokenizer("byte_level", None))
+    for given in ({"tools": [TIDE]}, *({"chat_template_kwargs": {name: 1}} for name in ("documents", "content"))):
+        [field] = given
+        for checkpoint in (plain, base):
+            with pytest.raises(RefusedError, match=f"input.{field}"):
+                PromptEncoder.of(checkpoint, InputConfig(**given))
+            assert failure(checkpoint, "Hi", given).field == field
+        assert failure(described("byte_level"), "Hi", given, chat=False).field == field
+    assert "tool call of message 2" in failure(plain, [ASK, called("{}"), ASK]).message
+
+
+def test_tools_and_calls_that_a_template_shows_only_sometimes():
+    source = TEMPLATE.replace("if tools", "if tools and messages | length == 1")
+    fickle = describe(
+        make_tokenizer("byte_level", source.replace("in message.tool_calls", "in message.tool_calls[:1]"))
+    )
+    assert encode(fickle, [ASK], tools=[TIDE]).prompt_token_ids == expected(fickle, [ASK], tools=[TIDE])
+    assert failure(fickle, [ASK, called("{}"), ASK], tools=[TIDE]).field == "tools"
+    two_calls = assistant("", tool_calls=called({})["tool_calls"] * 2)
+    assert "tool call of message 2" in failure(fickle, [ASK, two_calls, ASK]).message
+
+
+def test_calls_get_short_ids_where_the_template_takes_no_others():
+    source = """{% for m in messages %}{% for id in (m.tool_calls or []) | map(attribute="id") %}
+        {% if id | length != 9 %}{{ raise_exception("9") }}{% endif %}{% endfor %}{{ m | tojson }}{% endfor %}"""
+    strict = describe(make_tokenizer("byte_level", source), 2048)
+
+    def ids(calls, results):
+        calls = [{"id": each, "type": "function", "function": {"name": "clock"}} for each in calls]
+        results = [{"role": "tool", "content": "noon", "tool_call_id": each} for each in results]
+        _, turn, *results = encode(strict, [ASK, assistant("", tool_calls=calls), *results]).conversation.messages
+        return [call["id"] for call in turn["tool_calls"]], [result["tool_call_id"] for result in results]
+
+    first, second = "call00000", "call00001"
+    assert ids(["call_a", "call_b"], ["call_b", "call_a"]) == ([first, second], [second, first])
+    assert ids([None, None], [None, None]) == ([first, second], [first, second])
+    assert ids(["abcdefghi"], ["abcdefghi"]) == (["abcdefghi"], ["abcdefghi"])
+
+
+def test_a_request_holds_what_its_template_was_given():
+    job = {"tools": [CLOCK], "chat_template_kwargs": {"enable_thinking": False}, "final_assistant": "continue"}
+    model = described("byte_level")
+    for messages in (ANSWERED, [ASK]):
+        request = encode(model, messages, {"chat_template_kwargs": {"opens_thinking": True}}, date="2020-01-02", **job)
+        options = json.loads(request.prompt_options)
+        arguments = options.pop("chat_template_kwargs")
+        assert arguments == {"enable_thinking": False, "opens_thinking": True}
+        assert request.prompt_token_ids == expected(model, json.loads(request.prompt_messages), **options, **arguments)
+
+
+@pytest.mark.parametrize("zone", ["AAA-14", "BBB+12"])  # at any hour, one of these is on another day than UTC
+def test_templates_print_the_given_date_or_todays_in_utc(monkeypatch, zone):
+    source = "{{ strftime_now('%Y-%m-%d %H:%M') }}|{{ date_string or '26 Jul 2024' }}|{{ messages[0].content }}"
+    dated = describe(make_tokenizer("byte_level", source))
+
+    def printed(**settings):
+        return dated.tokenizer.decode(encode(dated, "Hi", **settings).prompt_token_ids)
+
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", zone)
+            time.tzset()
+            assert printed(date="2021-03-04") == "2021-03-04 00:00|04 Mar 2021|Hi"
+            assert printed(date="2021-03-04", chat_template_kwargs={"date_string": "Yule"}).endswith("|Yule|Hi")
+            before, shown, after = datetime.datetime.now(datetime.UTC), printed(), datetime.datetime.now(datetime.UTC)
+            assert shown[:10] in (str(before.date()), str(after.date()))
+    finally:
+        time.tzset()
+
+
+@pytest.mark.parametrize("form", ["%A, %-d %B %y", "100%% %j%%%m", " %e %b\n%I:%M %p %Z ", ""])
+def test_a_date_format_gives_what_python_gives_and_leaves_the_rest_of_the_template_alone(form):
+    body = "\n  {% macro now() %}[{{ DATE }}]{% endmacro %}\n{{ now() + messages[0].content }}"
+    dated = describe(make_tokenizer("byte_level", body.replace("DATE", "strftime_now(form)")))
+    fixed = describe(make_tokenizer("byte_level", body.replace("DATE", "text")))
+    wanted = expected(fixed, [ASK], text=datetime.datetime(2021, 3, 4, tzinfo=datetime.UTC).strftime(form))
+    assert encode(dated, [ASK], date="2021-03-04", chat_template_kwargs={"form": form}).prompt_token_ids == wanted
+
+
+def test_content_parts_as_datasets_write_them():
+    def read(*messages):
+        return encode(described("byte_level"), [*messages, ASK]).conversation.messages[:-1]
+
+    texts = [{"type": "text", "value": "A "}, {"type": "input_text", "text": "port"}, {"text": "?"}, "!"]
+    assert read(user(texts)) == [user("A port?!")]
+    for thought in (
+        {"type": "thinking", "thinking": "Hm."},
+        {"type": "reasoning", "text": "Hm."},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
+    ):
+        turn = assistant([thought, {"type": "text", "text": "Oslo."}])
+        assert read(ASK, turn)[1] == assistant("Oslo.", reasoning_content="Hm.")
+    call = {"name": "clock", "arguments": {}}
+    assert read(ASK, assistant(None, function_call=call))[1]["tool_calls"] == [{"type": "function", "function": call}]
+
+
+@pytest.mark.parametrize(
+    ("message", "named"),
+    [
+        (user([{"type": "input_audio", "text": "A caption"}]), "'input_audio'"),
+        (user([{"type": "image_url", "image_url": {"url": "a.png"}}]), "'image_url'"),
+        (user([{"type": "thinking", "thinking": "Hm."}]), "'thinking'"),
+        (user([{"type": "text", "text": 3}]), "holds no text"),
+        (user("What is this?") | {"images": ["a.png"]}, "has images"),
+    ],
+)
+def test_content_that_cannot_be_read_is_named(message, named):
+    assert named in failure(described("byte_level"), [message]).message
+
+
+def test_a_final_assistant_turn_needs_a_setting_except_in_an_openai_request():
+    model, request = described("byte_level"), {"default_final_assistant": "reply"}
+    error = failure(model, ANSWERED)
+    assert error.field == "final_assistant"
+    assert all(value in error.message for value in ("drop", "continue", "reply"))
+    assert encode(model, ANSWERED, request).prompt_token_ids == expected(model, ANSWERED)
+    assert encode(model, ANSWERED, request, final_assistant="drop").prompt_token_ids == expected(model, ANSWERED[:1])
 
 
 def test_a_final_assistant_turn(model):

@@ -6,10 +6,24 @@ import pyarrow as pa
 import pytest
 
 from draftline import RefusedError
-from draftline.configs import DecodingConfig
+from draftline.configs import DecodingConfig, InputConfig
+from draftline.pipelines.input.columns import check_prompt_source
+from draftline.prompts.columns import find_column, prompt_candidates
+from draftline.prompts.layouts import RecordRules
 from draftline.prompts.tables import read_table
+from draftline.prompts.template import Template
+from tests.chat_models import assistant, user
 
 BASE = DecodingConfig(seed=3)
+BRIEF = {"role": "system", "content": "Be brief."}
+EARLIER = [user("Name a lake."), assistant("Mjøsa.")]
+
+
+def read(record, from_arrow=False, **settings):
+    config = InputConfig(**settings)
+    rules = RecordRules(config, BASE, config.template and Template(config.template).render)
+    column = None if config.template else find_column(tuple(record), prompt_candidates(config))
+    return rules.fields(record, column, from_arrow=from_arrow)
 
 
 def tool(**properties):
@@ -83,3 +97,81 @@ def test_a_value_stored_as_json_keeps_its_own_nulls():
     tools = pa.ListArray.from_arrays([0, 1], pa.array(['{"name": "f", "default": null}'], pa.json_()))
     (row,) = read_table(pa.table({"prompt": ["x"], "tools": tools}), BASE)
     assert row.chat.tools == [{"name": "f", "default": None}]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        {"instruction": "How deep?", "input": ""},
+        {"question": "How deep?"},
+        {"messages": [user("How deep?")]},
+        {"conversations": '[{"from": "human", "value": "How deep?"}]'},
+    ],
+    ids=lambda prompt: next(iter(prompt)),
+)
+@pytest.mark.parametrize("history", [[["Name a lake.", "Mjøsa."]], '[["Name a lake.", "Mjøsa."]]', EARLIER])
+def test_system_and_history_are_used_in_every_layout(prompt, history):
+    row = read(prompt | {"System": "Be brief.", "history": history})
+    assert row.prompt == [BRIEF, *EARLIER, user("How deep?")]
+
+
+def test_blank_system_and_history_change_nothing_and_a_conversations_own_system_message_stays_first():
+    assert read({"prompt": "Hi", "system": " ", "history": "[]"}).prompt == "Hi"
+    row = read({"messages": [BRIEF, user("Hi")], "system": "Be long.", "history": EARLIER})
+    assert row.prompt == [BRIEF, *EARLIER, user("Hi")]
+
+
+def test_system_and_history_columns_can_be_named_or_ignored():
+    record = {"prompt": "Hi", "system": "Linux", "history": "Founded in 1991", "role": "Be brief.", "past": EARLIER}
+    assert read(record, system_column=None, history_column=None).prompt == "Hi"
+    assert read(record, system_column="role", history_column="past").prompt == [BRIEF, *EARLIER, user("Hi")]
+    assert read(record, template="On {{ system }}").prompt == "On Linux"
+    assert read(record, template="On {{ system }}", system_column="role").prompt == [BRIEF, user("On Linux")]
+    assert read(record, prompt_column="history", system_column=None).prompt == "Founded in 1991"
+    with pytest.raises(RefusedError, match=r"correct input\.history_column"):
+        check_prompt_source(InputConfig(history_column="before"), list(record))
+
+
+@pytest.mark.parametrize(
+    ("record", "settings", "setting"),
+    [
+        ({"prompt": "Hi", "history": "Founded in 1991"}, {}, "history_column"),
+        ({"prompt": "Hi", "history": [["one", "two", "three"]]}, {}, "history_column"),
+        ({"prompt": "Hi", "system": 7}, {}, "system_column"),
+        ({"prompt": "Hi", "system": "Be brief."}, {"chat": False}, "system_column"),
+        ({"prompt": [1, 2], "system": "Be brief."}, {}, "system_column"),
+        ({"messages": [user("Hi")], "page": "A lake."}, {"context_column": "page"}, "context_column"),
+    ],
+)
+def test_a_column_that_cannot_be_used_is_an_error_that_names_its_setting(record, settings, setting):
+    error = read(record, **settings).error
+    assert (error.code, f"input.{setting}: null" in error.message) == ("invalid_row", True)
+
+
+def test_one_system_message_gives_a_whole_table_the_chat_template():
+    rows = read_table(pd.DataFrame({"question": ["Hi", "Ho"], "system_prompt": ["Be brief.", None]}), BASE)
+    assert [row.prompt for row in rows] == [[BRIEF, user("Hi")], [user("Ho")]]
+
+
+@pytest.mark.parametrize("column", ["image", "Images"])
+def test_an_image_column_is_refused_unless_it_is_ignored(column):
+    for settings in ({}, {"template": "<image> {{ prompt }}"}):
+        with pytest.raises(RefusedError, match=r"input\.image_column: null"):
+            check_prompt_source(InputConfig(**settings), ["prompt", column])
+        check_prompt_source(InputConfig(**settings, image_column=None), ["prompt", column])
+    with pytest.raises(RefusedError, match=column):
+        read_table(pd.DataFrame({"prompt": ["<image> What is it?"], column: ["a.png"]}), BASE)
+
+
+def test_a_name_that_matches_two_columns_only_by_folding_is_ambiguous():
+    record = {"Answer": "a", "answer": "b", "Prompt": "c", "prompt ": "d"}
+    assert read(record, template="{{ Answer }}{{ answer }}").prompt == "ab"
+    for settings in ({}, {"template": "{{ ANSWER }}"}):
+        with pytest.raises(RefusedError, match="ambiguous"):
+            check_prompt_source(InputConfig(**settings), list(record))
+    assert "ambiguous" in read({"prompt": "a", "Tools": [], "TOOLS": []}).error.message
+
+
+def test_a_template_prints_an_object_without_the_keys_of_other_rows():
+    first, _ = pa.Table.from_pylist([{"meta": {"level": 1}}, {"meta": {"tone": "dry"}}]).to_pylist()
+    assert read(first, from_arrow=True, template="{{ meta }}").prompt == "{'level': 1}"

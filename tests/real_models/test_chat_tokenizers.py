@@ -1,16 +1,17 @@
 """Prompts and replies with SmolLM3's and Granite's real tokenizers and chat templates. No weights are loaded."""
 
+import datetime
 import json
 
 import pytest
 
-from draftline.configs import DecodingConfig, ModelConfig
+from draftline.configs import DecodingConfig, InputConfig, ModelConfig
 from draftline.decoding.grammar import Grammars
+from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
 from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.chat.replies import ReplyParser
-from draftline.prompts.chat.template import UNUSED_CALLS_NOTE
-from draftline.prompts.encoder import PromptEncoder
+from draftline.prompts.encoder import PromptEncoder, settle_max_tokens
 from tests.chat_models import TIDE, assistant, user
 
 CALL = '{"name": "tide", "arguments": {"port": "Bergen"}}'
@@ -27,18 +28,26 @@ def checkpoint(request):
 
 
 def encode(checkpoint, messages, **options):
-    return PromptEncoder(checkpoint).request("0", messages, DecodingConfig(), None, ChatOptions([TIDE], **options))
+    options = ChatOptions([TIDE], date=datetime.date.today(), **options)  # the local date, which transformers prints
+    return PromptEncoder(checkpoint).request("0", messages, DecodingConfig(), None, options)
 
 
-def test_tool_history_encodes_as_transformers_encodes_it(checkpoint):
-    def history(arguments):
-        calls = [{"type": "function", "function": {"name": "tide", "arguments": arguments}}]
-        return [ASK, assistant("", tool_calls=calls), {"role": "tool", "content": "14:05"}]
-
-    request = encode(checkpoint, history('{"port": "Bergen"}'))
+def test_messages_encode_as_transformers_encodes_them_and_an_earlier_call_is_not_lost(checkpoint):
     options = {"tools": [TIDE], "add_generation_prompt": True, "return_dict": False}
-    assert request.prompt_token_ids == checkpoint.tokenizer.apply_chat_template(history({"port": "Bergen"}), **options)
-    assert request.notes == (UNUSED_CALLS_NOTE,)
+    assert encode(checkpoint, [ASK]).prompt_token_ids == checkpoint.tokenizer.apply_chat_template([ASK], **options)
+    calls = [{"type": "function", "function": json.loads(CALL)}]
+    with pytest.raises(RowError, match="tool call of message 2"):
+        encode(checkpoint, [ASK, assistant("", tool_calls=calls), {"role": "tool", "content": "14:05"}])
+
+
+def test_the_date_and_what_follows_from_thinking(checkpoint):
+    config, thinks = InputConfig(date="2021-03-04"), "SmolLM3" in checkpoint.model.name
+    request = PromptEncoder.of(checkpoint, config).request("0", [ASK], DecodingConfig(strategy="score"), "Soon.")
+    prompt = checkpoint.tokenizer.decode(request.prompt_token_ids)
+    assert ("04 March 2021" if thinks else "March 04, 2021") in prompt
+    assert prompt.endswith("</think>\n") == thinks
+    assert settle_max_tokens(DecodingConfig(), checkpoint, config).max_tokens == (32_768 if thinks else 256)
+    assert settle_max_tokens(DecodingConfig(), checkpoint, InputConfig(system="/no_think")).max_tokens == 256
 
 
 def test_quoted_control_tokens_are_text(checkpoint):

@@ -16,7 +16,7 @@ _RESERVED_KWARGS = frozenset(
     {
         *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations"),
         *("max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors"),
-        *("self", "strftime_now", "tokenize", "tokenizer_kwargs", "tools", "truncation"),
+        *("self", "strftime_fields", "strftime_now", "tokenize", "tokenizer_kwargs", "tools", "truncation"),
     }
 )
 
@@ -85,11 +85,6 @@ class ChatOptions:
 
 
 NO_OPTIONS = ChatOptions()
-
-
-def today() -> datetime.date:
-    """Today in UTC, so that machines in different time zones agree."""
-    return datetime.datetime.now(datetime.UTC).date()
 
 
 def within_limit(field: str, value: Any) -> None:

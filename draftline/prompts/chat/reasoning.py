@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 
-from draftline.decoding.thinking import Markers
+from draftline.decoding.thinking import Markers, spells_think
 from draftline.errors import RowError, invalid_row
 from draftline.prompts.chat.messages import Message
 from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions
@@ -11,6 +11,7 @@ from draftline.prompts.chat.template import ChatTemplate, Rendered
 
 # The template arguments that decide whether a model thinks, each with its values for on and off.
 _SWITCHES = {"enable_thinking": (True, False), "thinking": (True, False), "thinking_budget": (-1, 0)}
+_FINAL_CHANNEL = "<|channel|>final<|message|>"  # what opens an answer of gpt-oss, which has no switch
 _QUESTION: list[Message] = [{"role": "user", "content": "a"}]
 
 
@@ -18,6 +19,8 @@ class Reasoning:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._markers = Markers.find(template.tokenizer)
+        markers = self._markers
+        self._opening, self._closing = (markers.open_text, markers.close_text) if markers else ("<think>", "</think>")
 
     def is_on(self, options: ChatOptions, system: str | None = None) -> bool:
         """Whether the model thinks before it answers, under these template arguments and system message."""
@@ -56,8 +59,10 @@ class Reasoning:
 
     def closed(self, prompt: str) -> str:
         """A rendered prompt with an end to the reasoning that it opens. Some templates always open it."""
-        if self._markers and prompt.rstrip().endswith(self._markers.open_text):
-            return f"{prompt}\n{self._markers.close_text}\n\n"
+        if prompt.rstrip().endswith(self._opening):
+            return f"{prompt}\n{self._closing}\n\n"
+        if prompt.endswith("<|start|>assistant") and _FINAL_CHANNEL in self._template.source:
+            return prompt + _FINAL_CHANNEL
         return prompt
 
     @cached_property
@@ -73,9 +78,11 @@ class Reasoning:
     @cached_property
     def _is_possible(self) -> bool:
         """Whether the template knows of thinking. Markers in the vocabulary do not show it: Granite 4.0 has them."""
-        markers = (self._markers.open_text, self._markers.close_text) if self._markers else ("<think>", "</think>")
-        mentioned = any(marker in self._template.source for marker in markers)
-        return mentioned or bool(self._off) or "reasoning_effort" in self._template.variables
+        template = self._template
+        mentioned = self._opening in template.source or self._closing in template.source
+        return (
+            mentioned or bool(self._off) or "reasoning_effort" in template.variables or spells_think(template.tokenizer)
+        )
 
     def _sample(self, options: ChatOptions, messages: list[Message] = _QUESTION) -> Rendered | None:
         try:

@@ -1,7 +1,6 @@
 """A model's chat template: the arguments that it reads, and messages in, tokens out."""
 
 import contextlib
-import datetime
 import itertools
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,8 +11,9 @@ from draftline.decoding.spelling import Spelling
 from draftline.decoding.thinking import Markers
 from draftline.errors import invalid_row, shortened
 from draftline.prompts.chat.control import ControlTokens
+from draftline.prompts.chat.dates import STRFTIME_MACRO, date_arguments, today
 from draftline.prompts.chat.messages import Message
-from draftline.prompts.chat.options import ChatOptions, today
+from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.tokenizing import encode_text
 
 QUOTED_TOKEN_NOTE = (
@@ -21,9 +21,6 @@ QUOTED_TOKEN_NOTE = (
     "set special_tokens to parse if it should be the real token"
 )
 TOOLS_LEFT_OUT = "tools are given, but the model's chat template leaves them out; remove them, or use another model"
-UNUSED_TOOLS_NOTE = TOOLS_LEFT_OUT
-# The variables through which templates take the date, each with the format that its templates expect.
-_DATE_VARIABLES = {"date_string": "%d %b %Y", "current_date": "%Y-%m-%d"}
 _SAMPLE_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
@@ -57,23 +54,27 @@ class ChatTemplate:
                 message = f"chat_template_kwargs has {shortened(name, 60)!r}, which the model's chat template ignores"
                 raise invalid_row(f"{message}; correct or remove it", "chat_template_kwargs")
 
-    def render(self, messages: list[Message], options: ChatOptions) -> Rendered:
-        """Raises `RowError`. Only `encode` can read the text of one that quotes control tokens."""
+    def render(self, messages: list[Message], options: ChatOptions, *, finished: bool = False) -> Rendered:
+        """The prompt's text, which only `encode` can read if it quotes control tokens. Raises `RowError`.
+
+        `finished` renders a whole conversation, which no reply is to follow.
+        """
         tools, kwargs = options.shown_tools, options.chat_template_kwargs or {}
         as_text = options.special_tokens != "parse"
         if as_text:
             messages, tools = self._control.hide(messages), self._control.hide(tools)
             # A bare string may well be meant as a token, as `bos_token` is. Lists hold documents and tools.
             kwargs = {key: each if isinstance(each, str) else self._control.hide(each) for key, each in kwargs.items()}
-        continued = options.continues(messages)
+        continued = not finished and options.continues(messages)
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
+                chat_template=self._dated_source(tools),
                 tokenize=False,
-                add_generation_prompt=not continued,
+                add_generation_prompt=not (continued or finished),
                 continue_final_message=continued,
-                **self._date_arguments(options.date or today()) | kwargs,
+                **date_arguments(options.date or today(), self.variables) | kwargs,
             )
         except Exception as error:  # a template may raise anything
             raise invalid_row(f"the chat template refused the messages: {shortened(error, 300)}", "messages") from None
@@ -83,11 +84,11 @@ class ChatTemplate:
         """The tokens of a rendered prompt. The template has placed any BOS."""
         return self._control.encode(text) if quotes_tokens else encode_text(self.tokenizer, text)
 
-    def _date_arguments(self, date: datetime.date) -> dict[str, Any]:
-        """Arguments that make the template print `date`. `strftime_now` hides transformers' own, the local clock."""
-        midnight = datetime.datetime.combine(date, datetime.time(), datetime.UTC)
-        texts = {name: midnight.strftime(form) for name, form in _DATE_VARIABLES.items() if name in self.variables}
-        return {"strftime_now": lambda form: midnight.strftime(form), **texts}
+    def _dated_source(self, tools: list[dict[str, Any]] | None) -> str | None:
+        """The text to render in place of a template that reads the clock. None for any other."""
+        if "strftime_now" not in self.variables:
+            return None
+        return f"{STRFTIME_MACRO}{self.tokenizer.get_chat_template(tools=tools)}"
 
     @cached_property
     def _control(self) -> ControlTokens:
