@@ -47,10 +47,16 @@ class Adapter:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.folder / ADAPTER_CONFIG).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise RefusedError(f"cannot read {ADAPTER_CONFIG} of {self.name}: {error}") from None
+        return self._read_json(ADAPTER_CONFIG)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template that it was saved with, if any."""
+        if (path := self.folder / "chat_template.jinja").is_file():
+            return path.read_text(encoding="utf-8")
+        has_settings = (self.folder / "tokenizer_config.json").is_file()
+        stated = self._read_json("tokenizer_config.json").get("chat_template") if has_settings else None
+        return stated if isinstance(stated, str) else None
 
     @property
     def has_tokenizer(self) -> bool:
@@ -71,3 +77,9 @@ class Adapter:
     def revision(self) -> str:
         """The hub commit, or a digest of a folder's contents. Two steps of one training run differ only in values."""
         return self.commit or f"local-{files_digest(sorted([*description_files(self.folder), self.weight_file]))}"
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise RefusedError(f"cannot read {name} of {self.name}: {error}") from None

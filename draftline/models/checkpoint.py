@@ -76,6 +76,11 @@ class Checkpoint:
             if tokenizer.chat_template and not own.chat_template:
                 raise RefusedError(f"the adapter {self.adapter.name} has a tokenizer but lacks its chat template")
             return own
+        if self.adapter and self.adapter.chat_template not in (None, tokenizer.chat_template):
+            raise RefusedError(
+                f"the adapter {self.adapter.name} has a chat template of its own but no tokenizer.json; "
+                "add the one that it was trained with, which is its base model's unless tokens were added"
+            )
         return tokenizer
 
     @cached_property
@@ -121,7 +126,8 @@ class Checkpoint:
             return stored_revision == self.revision
         digest = hashlib.sha256(self.weights_fingerprint.encode())
         for path in description_files(self.folder):
-            digest.update(path.name.encode() + path.read_bytes())
+            if path.suffix in (".json", ".jinja") or path.name in ("merges.txt", "tokenizer.model"):  # all they read
+                digest.update(path.name.encode() + path.read_bytes())
         return stored_revision == self._with_adapter(_SAMPLED_DIGEST + digest.hexdigest()[:32])
 
     @cached_property

@@ -19,12 +19,12 @@ logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 # Of the description files, those that can change a result. A cache that transformers filled lacks the others.
 _NEEDED_FILES = [
     *("config.json", "generation_config.json", ADAPTER_CONFIG, _INDEX),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", "chat_template.json", "*.jinja"),
+    *("vocab.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.json", "*.jinja"),
 ]
 # A model may have neither of these, so nothing else would notice that they are missing.
 _OPTIONAL_FILES = ("chat_template.jinja", "generation_config.json")
@@ -66,6 +66,11 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
 @cache
 def download_adapter(name: str, revision: str | None) -> Path:
     return _fetch(name, revision, ADAPTER_CONFIG, [ADAPTER_WEIGHTS])
+
+
+def download_files(name: str, commit: str, patterns: Sequence[str]) -> Path:
+    """A model's snapshot, with the further files that match `patterns`."""
+    return _fetch(name, commit, "config.json", patterns)
 
 
 def _fetch(name: str, revision: str | None, config: str, weights: Sequence[str]) -> Path:

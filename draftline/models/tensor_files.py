@@ -1,7 +1,9 @@
 """The tensors in safetensors files, each read only when it is called for."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,12 +22,13 @@ def open_tensors(paths: Iterable[Path]) -> Readers:
     readers: Readers = {}
     for path in paths:
         try:
+            opened = path.stat()
             # A mapped file's pages would stay resident beside the weights that were converted from them.
             file = safe_open(path, framework="pt", device="cpu", backend="pread")
         except (SafetensorError, OSError) as error:
             raise RefusedError(f"cannot read the weights in {path}: {error}") from None
         names = file.keys()
-        readers |= {name: partial(_read, file, name) for name in names}
+        readers |= {name: partial(_read, file, name, path, opened) for name in names}
     return readers
 
 
@@ -34,8 +37,16 @@ def text_model_name(name: str) -> str:
     return _LANGUAGE_MODEL.sub("model.", name).removeprefix("language_model.")
 
 
-def _read(file: Any, name: str) -> Tensor:
+def _read(file: Any, name: str, path: Path, opened: os.stat_result) -> Tensor:
     try:
-        return file.get_tensor(name)
+        tensor = file.get_tensor(name)
     except (SafetensorError, OSError) as error:
         raise RefusedError(f"cannot read the tensor {name}: {error}") from None
+    # An open file keeps its bytes when it is deleted or replaced, but not when it is overwritten in place.
+    with suppress(OSError):
+        now = path.stat()
+        if now.st_ino == opened.st_ino and now.st_mtime_ns != opened.st_mtime_ns:
+            raise RefusedError(
+                f"{path} was overwritten while the model was in use; run from a copy that stays as it is"
+            )
+    return tensor

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -152,3 +153,17 @@ def test_reading_a_tensor_maps_no_file(tmp_path):
     tensor = weights.get("a", 4096).mul_(2)
     assert str(path) not in Path("/proc/self/maps").read_text()
     assert (tensor.sum(), weights.get("a", 4096).sum()) == (8192, 4096)
+
+
+def test_weights_that_are_overwritten_in_use_are_refused_and_replaced_ones_are_still_read(tmp_path):
+    path, other = tmp_path / "model.safetensors", tmp_path / "other.safetensors"
+    save_file({"a": torch.ones(2)}, path)
+    save_file({"a": torch.zeros(2)}, other)
+    replaced = Weights.from_files([path])
+    other.replace(path)
+    assert replaced.get("a", 2).tolist() == [1, 1]
+    os.utime(path, (0, 0))
+    overwritten = Weights.from_files([path])
+    path.write_bytes(path.read_bytes()[:-1] + b"\x3f")
+    with pytest.raises(RefusedError, match="overwritten"):
+        overwritten.get("a", 2)

@@ -101,6 +101,32 @@ def test_a_multimodal_qwen3_5_folder_gives_the_text_models_results(tiny, tmp_pat
         assert_scores_match(tiny("qwen3_5"), llm.generate(["hello"], max_tokens=8)[0].candidates[0])
 
 
+@pytest.mark.parametrize(
+    ("architecture", "model_type", "prefix", "omitted"),
+    [
+        ("gemma3", "gemma3", "language_model.model.", ["max_position_embeddings", "rms_norm_eps", "hidden_activation"]),
+        ("ministral3", "mistral3", "language_model.model.", []),
+        ("gemma4_unified", "gemma4_unified", "model.language_model.", []),
+    ],
+)
+def test_a_published_multimodal_layout_gives_the_text_models_results(
+    tiny, tmp_path, architecture, model_type, prefix, omitted
+):
+    folder = Path(shutil.copytree(tiny(architecture), tmp_path / "model"))
+    text = {key: value for key, value in json.loads((folder / "config.json").read_text()).items() if key not in omitted}
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": model_type, "text_config": text, "vision_config": {}})
+    )
+    tensors = {
+        name.replace("model.", prefix).replace("lm_head", "language_model.lm_head"): tensor
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors | {"vision_tower.ln_pre.weight": torch.zeros(3)}, folder / "model.safetensors")
+    with draftline.LLM(folder, engine={"kv_cache_gib": 0.05}, speculation={"method": "off"}) as llm:
+        [candidate] = llm.generate([random_tokens(90)], max_tokens=8)[0].candidates
+    assert_scores_match(tiny(architecture), candidate)
+
+
 def test_the_layout_of_qwen3_5_0_8b_loads():
     config = {
         "model_type": "qwen3_5_text",

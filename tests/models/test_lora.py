@@ -14,7 +14,7 @@ from draftline.configs import ModelConfig
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.weights import Weights, check_weights
-from tests.tiny import make_tokenizer
+from tests.tiny import CHAT_TEMPLATE, make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -206,6 +206,17 @@ def test_an_adapters_own_chat_template_is_used(tiny, adapter):
     (adapter / "chat_template.jinja").unlink()
     with pytest.raises(RefusedError, match="lacks its chat template"):
         _ = open_checkpoint(tiny(), adapter).tokenizer
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_an_adapters_chat_template_is_never_ignored_for_lack_of_a_tokenizer(tiny, adapter, file):
+    def tokenizer_with(template):
+        (adapter / file).write_text(json.dumps({"chat_template": template}) if file.endswith(".json") else template)
+        return open_checkpoint(tiny(), adapter).tokenizer
+
+    assert tokenizer_with(CHAT_TEMPLATE).chat_template == CHAT_TEMPLATE
+    with pytest.raises(RefusedError, match=r"no tokenizer\.json"):
+        tokenizer_with("{{ messages[0].content }}!")
 
 
 def test_a_hub_adapter_is_pinned_to_its_commit(tiny, adapter, tmp_path, monkeypatch):
