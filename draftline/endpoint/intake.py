@@ -24,7 +24,10 @@ class Intake:
         self._resolved = resolved
         checkpoint = resolved.checkpoint
         self._text_encoder = PromptEncoder.of(checkpoint, config.input, verbatim=True)
-        self._chat_encoder = PromptEncoder.of(checkpoint, config.input.model_copy(update={"chat": "auto"}))
+        # Messages always get the template. `input.chat: false` only lets a model that is refused for chat start, to
+        # answer completions.
+        chat = False if config.input.chat is False and config.input.system is None else "auto"
+        self._chat_encoder = PromptEncoder.of(checkpoint, config.input.model_copy(update={"chat": chat}))
         self._noted: set[str] = set()
         self.replies = ReplyParser(checkpoint)
         self.max_length = checkpoint.max_length

@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import jsonschema
 import openai
@@ -11,10 +12,13 @@ from ray import serve
 
 from draftline.actors.serve.deployment import plan_app
 from draftline.configs import JobConfig
+from draftline.endpoint.intake import Intake
 from draftline.endpoint.proxy import PROXY_ENVIRONMENT
 from draftline.engine.backends import create_engine
+from draftline.openai_format import CHAT_URL, ApiError
 from tests.chat_models import CLOCK, TIDE, make_model, make_tokenizer, saying, user
 from tests.processes import free_port
+from tests.prompts.reply_families import checkpoint_of
 from tests.serve.support import MODEL, QUICK_TO_LOAD, Endpoint
 
 ASK = [user("When is the tide high?")]
@@ -142,6 +146,16 @@ def test_a_forced_call_follows_the_reasoning(chat, tool_choice):
         jsonschema.validate(
             json.loads(function.arguments), TIDE["function"]["parameters"] if function.name == "tide" else {}
         )
+
+
+def test_tools_whose_calls_would_be_lost_get_a_400():
+    config = JobConfig.parse({"model": "m"})
+    resolved = SimpleNamespace(checkpoint=checkpoint_of("strange calls"), check=lambda decoding: None)
+    intake = Intake(config, resolved)
+    assert intake.prepare(intake.read(CHAT_URL, {"messages": ASK}))
+    with pytest.raises(ApiError, match="cannot be parsed") as caught:
+        intake.prepare(intake.read(CHAT_URL, {"messages": ASK, "tools": [TIDE]}))
+    assert (caught.value.status, caught.value.param) == (400, "tools")
 
 
 def test_a_continued_turn_and_a_refused_row(endpoint):

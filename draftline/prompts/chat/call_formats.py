@@ -154,9 +154,10 @@ _GEMMA_4 = CallFormat.of_field(
 # In the harmony format, a reply is a run of messages. A header names each one's channel, and a call's header also
 # names its recipient, before the channel or after it. The prompt has already begun the first header.
 HARMONY_START = r"(?:<\|start\|>assistant)?"
-HARMONY_HEADER_REST = r"(?:[^<\n]|<\|channel\|>|<\|constrain\|>)*"
+HARMONY_HEADER_REST = r"(?:[^<\n]|<\|channel\|>|<\|constrain\|>){0,200}"
 _HARMONY_CALL = (
-    rf"{HARMONY_START}(?:<\|channel\|>\w+)? ?to=(?:functions\.)?(?P<name>[^\s<]+){HARMONY_HEADER_REST}<\|message\|>"
+    rf"(?:{HARMONY_START}<\|channel\|>\w+|<\|start\|>assistant|\A) ?to=(?:functions\.)?(?P<name>[^\s<]+)"
+    rf"{HARMONY_HEADER_REST}<\|message\|>"
 )
 HARMONY = CallFormat(
     {"open_pattern": _HARMONY_CALL, "close": ["<|call|>", "<|end|>"]},
