@@ -1,6 +1,10 @@
-"""Moving values to the device that a model runs on."""
+"""The device that a model runs on: moving values to it, and how many threads a CPU gets."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,3 +17,31 @@ def upload(values: NDArray[np.generic] | Sequence[int], device: torch.device) ->
     host = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
     tensor = torch.from_numpy(host)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def cpu_threads() -> int:
+    """PyTorch's number of threads, or fewer under a CPU quota, which PyTorch does not notice."""
+    return min(torch.get_num_threads(), cpu_quota() or torch.get_num_threads())
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The tightest CPU quota on this process's control groups, rounded up to whole cores."""
+    quotas = []
+    for folder in _cpu_cgroups(root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup versions 2 and 1
+            with suppress(OSError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if quota not in ("max", "-1"):
+                    quotas.append(math.ceil(int(quota) / int(period)))
+    return min(quotas, default=None)
+
+
+def _cpu_cgroups(root: Path) -> Iterator[Path]:
+    """The folders of this process's groups and of their ancestors. A container may see only the topmost."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            mount, relative = root / "sys/fs/cgroup" / ("cpu" if controllers else ""), Path(group.lstrip("/"))
+            yield from (mount / folder for folder in (relative, *relative.parents))

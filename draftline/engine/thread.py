@@ -24,8 +24,7 @@ _GRAMMAR_THREADS = 4  # so that a quick grammar need not wait for a slow one
 class EngineThread:
     """Steps an engine for as long as it has requests. The constructor blocks until `build` returns or raises.
 
-    The engine is built on the thread that runs it: OpenMP keeps a worker pool for each calling thread, and
-    slows all of them down once there are more workers than cores.
+    The engine is built on the thread that runs it, since PyTorch keeps its current GPU for each thread.
     """
 
     def __init__(self, build: Callable[[], Engine]) -> None:

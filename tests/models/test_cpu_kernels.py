@@ -43,7 +43,7 @@ NARROW = {"rounded": linear.ROUNDED, "bfloat16": linear.BFLOAT16, "int8": linear
 
 
 def packed(weight, format):
-    return PanelMatrix([weight], 1, None, format, Arena(), threads=2)
+    return PanelMatrix([weight], 1, None, format, Arena())
 
 
 @pytest.mark.parametrize("name", NARROW)

@@ -83,7 +83,7 @@ class NativeEngine:
 
     def step(self) -> list[Update]:
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), self._runner.decoder.kernels.stepping():
                 return self._step() if self.busy else []
         except BaseException:
             self._blocks.clear()  # after Ctrl-C, say, pages may be published but unwritten

@@ -86,5 +86,6 @@ def _time_step(decoder: Decoder, tokens: int) -> float:
     # Varied tokens touch as many experts as a real step of this size would.
     span = runner.own_span(np.random.default_rng(0).integers(decoder.architecture.vocab_size, size=tokens).tolist())
     started = time.perf_counter()
-    sampler_for(runner.device).log_normaliser(runner.logits(runner.forward([span]).hidden)).cpu()
+    with decoder.kernels.stepping():
+        sampler_for(runner.device).log_normaliser(runner.logits(runner.forward([span]).hidden)).cpu()
     return time.perf_counter() - started

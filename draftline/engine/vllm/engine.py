@@ -4,10 +4,9 @@ import itertools
 import os
 from collections import Counter, defaultdict
 
-import torch
-
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.decoding.types import Delta, Request, Result, Update
+from draftline.devices import cpu_threads
 from draftline.engine.checks import RequestChecker
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
 from draftline.engine.vllm.checks import vllm_gaps
@@ -23,7 +22,7 @@ class VllmEngine:
         self._checkpoint = Checkpoint.open(settings.model, weights=True)
         arguments = engine_arguments(settings, self._checkpoint, on_gpu=on_gpu)
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
-        for name, value in default_environment(on_gpu=on_gpu, threads=torch.get_num_threads()).items():
+        for name, value in default_environment(on_gpu=on_gpu, threads=cpu_threads()).items():
             os.environ.setdefault(name, value)
         from draftline.engine.vllm.client import Client  # vLLM reads some of the environment as it is imported
 

@@ -4,6 +4,7 @@ T counts a batch's tokens.
 """
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 
 import torch
@@ -31,6 +32,10 @@ class Kernels:
         self.cache_dtype = dtype
         self.page_size = page_size
         self.int8 = int8
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """The context in which an engine's step runs."""
+        return nullcontext()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
         """Prepare a matrix [outputs, inputs], given in the checkpoint's dtype. An `exact` one is never quantised."""

@@ -2,29 +2,60 @@
 
 import numpy as np
 import torch
-from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor
 
 from draftline.decoding.noise import BLOCK
 from draftline.decoding.sampler import SamplingParams
-from draftline.models.kernels.cpu.simd import Floats, exp, kernel, maximum
+from draftline.models.kernels.cpu.parallel import parallel_for
+from draftline.models.kernels.cpu.simd import Floats, Longs, exp, kernel, maximum
+from draftline.models.kernels.cpu.threads import team
 
 Doubles = NDArray[np.float64]
+Settings = tuple[Doubles, ...]
+"""Each row's temperature, top_k, top_p and min_p."""
 
 _BITS_OF_ONE = 0x3F800000
 
 
 def log_normaliser(logits: Tensor) -> Tensor:
     out = np.empty(len(logits), np.float32)
-    _log_normalisers(logits.numpy(), out)
+    _log_normalisers(logits.numpy(), out, team())
     return torch.from_numpy(out)
 
 
 def sample(scores: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     tokens, logprobs = np.empty(len(scores), np.int64), np.empty(len(scores), np.float32)
-    _sample_rows(scores.numpy(), *params[:4], params.noise(scores.shape[1]), tokens, logprobs)
+    _sample_rows(scores.numpy(), tuple(params[:4]), params.noise(scores.shape[1]), tokens, logprobs, team())
     return torch.from_numpy(tokens), torch.from_numpy(logprobs)
+
+
+def topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """As `torch.topk` on [rows, vocabulary], but on the kernels' threads."""
+    shape = len(scores), min(k + 1, scores.shape[1])  # one more shows a tie for the last place
+    values, tokens = np.full(shape, -np.inf, np.float32), np.zeros(shape, np.int64)
+    _top_rows(scores.numpy(), values, tokens, team())
+    if (values[:, :-1] > values[:, 1:]).all() and np.isfinite(values).all():
+        return torch.from_numpy(values[:, :k]), torch.from_numpy(tokens[:, :k])
+    return torch.topk(scores, k)  # PyTorch's order among equal scores is part of a row's result
+
+
+@kernel()
+def _top_row(row: int, scores: Floats, values: Floats, tokens: Longs) -> None:
+    """Insert each score into the row's `values`, which are in descending order, if it beats the last."""
+    best, best_tokens, last = values[row], tokens[row], values.shape[1] - 1
+    for token, score in enumerate(scores[row]):
+        if not score <= best[last]:  # NaN ranks highest, as in PyTorch
+            place = last
+            while place and not score <= best[place - 1]:
+                best[place], best_tokens[place] = best[place - 1], best_tokens[place - 1]
+                place -= 1
+            best[place], best_tokens[place] = score if score == score else np.inf, token
+
+
+@kernel()
+def _top_rows(scores: Floats, values: Floats, tokens: Longs, team: Longs) -> None:
+    parallel_for(team, len(scores), _top_row, (scores, values, tokens))
 
 
 @kernel()
@@ -35,10 +66,14 @@ def _log_normaliser(logits: Floats) -> float:
     return best + np.log(total)
 
 
-@kernel(parallel=True)
-def _log_normalisers(logits: Floats, out: Floats) -> None:
-    for row in prange(len(logits)):
-        out[row] = _log_normaliser(logits[row])
+@kernel()
+def _log_normaliser_task(row: int, logits: Floats, out: Floats) -> None:
+    out[row] = _log_normaliser(logits[row])
+
+
+@kernel()
+def _log_normalisers(logits: Floats, out: Floats, team: Longs) -> None:
+    parallel_for(team, len(logits), _log_normaliser_task, (logits, out))
 
 
 @kernel()
@@ -127,18 +162,16 @@ def _sample_row(
     return _draw(weights, _filter_floor(weights, top_k, top_p, min_p), noise)
 
 
-@kernel(parallel=True)
+@kernel()
+def _sample_task(row: int, scores: Floats, settings: Settings, noise: Doubles, tokens: Longs, logprobs: Floats) -> None:
+    temperature, top_k, top_p, min_p = settings
+    tokens[row], logprobs[row] = _sample_row(
+        scores[row], temperature[row], top_k[row], top_p[row], min_p[row], noise[row]
+    )
+
+
+@kernel()
 def _sample_rows(
-    scores: Floats,
-    temperature: Doubles,
-    top_k: Doubles,
-    top_p: Doubles,
-    min_p: Doubles,
-    noise: Doubles,
-    tokens: NDArray[np.int64],
-    logprobs: Floats,
+    scores: Floats, settings: Settings, noise: Doubles, tokens: Longs, logprobs: Floats, team: Longs
 ) -> None:
-    for row in prange(len(scores)):
-        tokens[row], logprobs[row] = _sample_row(
-            scores[row], temperature[row], top_k[row], top_p[row], min_p[row], noise[row]
-        )
+    parallel_for(team, len(scores), _sample_task, (scores, settings, noise, tokens, logprobs))

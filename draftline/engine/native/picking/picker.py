@@ -50,7 +50,7 @@ class Picker:
         self._logits = logits
         self._device = device
         self._sampler = sampler_for(device)
-        self._topk = torch.topk if device.type == "cpu" else sampler.stable_topk
+        self._topk = self._sampler.topk if device.type == "cpu" else sampler.stable_topk
         self._chunk_rows = max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(device.type, 0) // vocab_size)
 
     def answer(self, hidden: Tensor, asked: Sequence[tuple[int, Query]]) -> None:

@@ -4,17 +4,14 @@
 """
 
 import numpy as np
-from numba import prange
-from numpy.typing import NDArray
 
 from draftline.models.kernels.cpu.linear import BFLOAT16, WIDENED
 from draftline.models.kernels.cpu.pages import PAGE_SIZE, AttentionLayer, Tokens, rotate
+from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
 from draftline.models.kernels.cpu.rowwise import round_to_bfloat16, soft_cap
-from draftline.models.kernels.cpu.simd import Floats, claim, exp, kernel, maximum
+from draftline.models.kernels.cpu.simd import Floats, Longs, exp, kernel, maximum
 from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_widened
-
-Longs = NDArray[np.int64]
 
 _GROUP_TOKENS = 16  # queries attended together
 _ONE = np.float32(1)
@@ -143,34 +140,28 @@ def _attend_group(
                 mixed[index] /= _ONE + exp(-gate[index])
 
 
-@kernel(parallel=True)
+@kernel()
 def attend(
-    projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, order: Longs, out: Floats, threads: int
+    projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, order: Longs, out: Floats, team: Longs
 ) -> None:
     """Fill `out` [T, heads * head_dim]. `order` is the batch's `sharing_order`."""
     kv_heads = kv.shape[2]
-    size = max(1, min(_GROUP_TOKENS, len(order) * kv_heads // (2 * threads)))
+    size = max(1, min(_GROUP_TOKENS, len(order) * kv_heads // (2 * team[THREADS])))
     groups = -(-len(order) // size)
-    claims = np.empty(1, np.int64)
-    claims[0] = 0
-    for _ in prange(threads):
-        _attend_claimed(projected, layer, kv, tokens, order, groups, claims, out)
+    parallel_for(team, groups * kv_heads, _attend_task, (projected, layer, kv, tokens, order, groups, out))
 
 
 @kernel()
-def _attend_claimed(
+def _attend_task(
+    task: int,
     projected: Floats,
     layer: AttentionLayer,
     kv: Floats,
     tokens: Tokens,
     order: Longs,
     groups: int,
-    claims: Longs,
     out: Floats,
 ) -> None:
-    item = claim(claims)
-    while item < groups * kv.shape[2]:
-        index, kv_head = divmod(item, kv.shape[2])
-        members = order[len(order) * index // groups : len(order) * (index + 1) // groups]
-        _attend_group(members, kv_head, projected, layer, kv, tokens, out)
-        item = claim(claims)
+    index, kv_head = divmod(task, kv.shape[2])
+    members = order[len(order) * index // groups : len(order) * (index + 1) // groups]
+    _attend_group(members, kv_head, projected, layer, kv, tokens, out)

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
+from draftline.models.kernels.cpu.parallel import parallel_for
 from draftline.models.kernels.cpu.rowwise import normalise
-from draftline.models.kernels.cpu.simd import Floats, Ints, exp, kernel
+from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, exp, kernel
 
 _ONE = np.float32(1)
 
@@ -113,20 +113,46 @@ def _run_head(
             result[j] *= gate[j] / (_ONE + exp(-gate[j]))
 
 
-@kernel(parallel=True)
+@kernel()
+def _convolve_task(
+    token: int, projected: Floats, conv: Floats, history: Floats, sequences: Sequences, mixed: Floats
+) -> None:
+    owner = sequences.owners[token]
+    _convolve(projected, token, sequences.offsets[owner], history[sequences.slots[owner]], conv, mixed[token])
+
+
+@kernel()
+def _head_task(
+    task: int,
+    mixed: Floats,
+    projected: Floats,
+    layer: DeltaNetLayer,
+    history: Floats,
+    state: Floats,
+    sequences: Sequences,
+    out: Floats,
+) -> None:
+    _, offsets, slots, drafts = sequences
+    head, sequence = divmod(task, len(slots))
+    start, end, slot = offsets[sequence], offsets[sequence + 1], slots[sequence]
+    known = end - start - drafts[sequence]
+    if head == 0:
+        _remember(projected[start : start + known], history[slot])
+    _run_head(head, mixed[start:end], projected[start:end], known, state[slot, head], layer, out[start:end])
+
+
+@kernel()
 def delta_net(
-    projected: Floats, layer: DeltaNetLayer, history: Floats, state: Floats, sequences: Sequences, out: Floats
+    projected: Floats,
+    layer: DeltaNetLayer,
+    history: Floats,
+    state: Floats,
+    sequences: Sequences,
+    out: Floats,
+    team: Longs,
 ) -> None:
     """Shapes are as in `Kernels.delta_net`."""
-    conv, heads = layer.conv, len(layer.decay_rate)
-    owners, offsets, slots, drafts = sequences
-    mixed = np.empty((len(projected), conv.shape[1]), np.float32)
-    for token in prange(len(projected)):
-        _convolve(projected, np.int64(token), offsets[owners[token]], history[slots[owners[token]]], conv, mixed[token])
-    for item in prange(heads * len(slots)):  # heads outermost, so that threads share a long chunk
-        head, sequence = np.int64(item) // len(slots), np.int64(item) % len(slots)
-        start, end, slot = offsets[sequence], offsets[sequence + 1], slots[sequence]
-        known = end - start - drafts[sequence]
-        if head == 0:
-            _remember(projected[start : start + known], history[slot])
-        _run_head(head, mixed[start:end], projected[start:end], known, state[slot, head], layer, out[start:end])
+    mixed = np.empty((len(projected), layer.conv.shape[1]), np.float32)
+    parallel_for(team, len(projected), _convolve_task, (projected, layer.conv, history, sequences, mixed))
+    tasks = len(layer.decay_rate) * len(sequences.slots)
+    parallel_for(team, tasks, _head_task, (mixed, projected, layer, history, state, sequences, out))

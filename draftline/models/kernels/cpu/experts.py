@@ -1,9 +1,9 @@
 """Sending tokens to experts and summing what comes back. `Routing` describes the arrays."""
 
 import numpy as np
-from numba import prange
 
-from draftline.models.kernels.cpu.simd import Floats, Ints, exp, kernel, maximum
+from draftline.models.kernels.cpu.parallel import parallel_for
+from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, exp, kernel, maximum
 
 
 @kernel()
@@ -40,15 +40,15 @@ def route(logits: Floats, top_k: int, renormalise: bool, scales: Floats) -> tupl
 
 
 @kernel()
-def _combine_token(outputs: Floats, places: Ints, weights: Floats, total: Floats) -> None:
+def _combine_token(token: int, outputs: Floats, places: Ints, weights: Floats, out: Floats) -> None:
+    total = out[token]
     total[:] = 0
-    for rank in range(len(places)):
-        row, weight = outputs[places[rank]], weights[rank]
+    for rank in range(places.shape[1]):
+        row, weight = outputs[places[token, rank]], weights[token, rank]
         for index in range(len(total)):
             total[index] += weight * row[index]
 
 
-@kernel(parallel=True)
-def combine(outputs: Floats, places: Ints, weights: Floats, out: Floats) -> None:
-    for token in prange(len(places)):
-        _combine_token(outputs, places[token], weights[token], out[token])
+@kernel()
+def combine(outputs: Floats, places: Ints, weights: Floats, out: Floats, team: Longs) -> None:
+    parallel_for(team, len(places), _combine_token, (outputs, places, weights, out))

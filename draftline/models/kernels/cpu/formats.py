@@ -40,7 +40,7 @@ def _is_sound(format: int, tolerance: float) -> bool:
     rows = 2 * processor.TILE_ROWS + 1
     for inputs in (192, 384, 2048):  # one of each group size
         weight, x = (torch.randn(count, inputs, generator=random).bfloat16().float() for count in (40, rows))
-        matrix = PanelMatrix([weight], 1, None, format, Arena(), threads=1)
+        matrix = PanelMatrix([weight], 1, None, format, Arena())
         actual, expected = matrix(x), x.double() @ weight.double().T
         if not (actual - expected).abs().max() <= tolerance * inputs**0.5:  # NaN fails too
             return False

@@ -4,9 +4,9 @@ Activations between kernels are float32 in every precision. bfloat16 applies to 
 """
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from itertools import chain
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from draftline.models.kernels.cpu.matrices import PanelMatrix
 from draftline.models.kernels.cpu.pages import AttentionLayer, Tokens
 from draftline.models.kernels.cpu.processor import PANEL
 from draftline.models.kernels.cpu.simd import Floats
+from draftline.models.kernels.cpu.threads import single_threaded_torch, team
 from draftline.models.kernels.matrices import ExpertMatrices, Matrix
 from draftline.models.kernels.operands import AttentionOperands, DeltaNetOperands, Norm, RouterOperands, Routing
 from draftline.models.kernels.portable import Kernels
@@ -30,17 +31,17 @@ class CpuKernels(Kernels):
     def __init__(self, dtype: torch.dtype = torch.float32, int8: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32, pages.PAGE_SIZE, int8)
         self.cache_dtype = dtype
-        self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
-        numba.set_num_threads(self._threads)
-        torch.set_num_threads(self._threads)  # starting numba resets OpenMP's count to every core
         self._arena = memory.Arena()
         self._narrow_format = checked_format(int8) if int8 or dtype == torch.bfloat16 else None
         self._page_format = linear.FLOAT32
         if dtype == torch.bfloat16:
             self._page_format = linear.BFLOAT16 if checked_format(False) == linear.BFLOAT16 else linear.WIDENED
 
+    def stepping(self) -> AbstractContextManager[None]:
+        return single_threaded_torch()
+
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
-        return PanelMatrix([weight], 1, bias, self._format(weight, exact), self._arena, self._threads)
+        return PanelMatrix([weight], 1, bias, self._format(weight, exact), self._arena)
 
     def pack_experts(self, weights: Iterable[Tensor], count: int, *, exact: bool = False) -> ExpertMatrices:
         rest = iter(weights)
@@ -48,7 +49,7 @@ class CpuKernels(Kernels):
         format = self._format(first, exact)
         if format == linear.WIDENED and first.dtype != torch.bfloat16:  # the others may need all their bits
             format = linear.FLOAT32
-        return PanelMatrix(chain([first], rest), count, None, format, self._arena, self._threads)
+        return PanelMatrix(chain([first], rest), count, None, format, self._arena)
 
     def _format(self, weight: Tensor, exact: bool) -> int:
         if self._narrow_format is not None and not exact:
@@ -78,7 +79,7 @@ class CpuKernels(Kernels):
 
     def combine(self, outputs: Tensor, routing: Routing) -> Tensor:
         out = np.empty((len(routing.places), outputs.shape[1]), np.float32)
-        experts.combine(outputs.numpy(), routing.places.numpy(), routing.weights.numpy(), out)
+        experts.combine(outputs.numpy(), routing.places.numpy(), routing.weights.numpy(), out, team())
         return torch.from_numpy(out)
 
     def page_shape(self, spec: AttentionSpec) -> tuple[int, ...]:
@@ -92,13 +93,13 @@ class CpuKernels(Kernels):
             blocks[:, destination] = blocks[:, source]
 
     def store_kv(self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> None:
-        pages.store_kv(*self._attention_arguments(projected, layer, kv, batch), self._threads)
+        pages.store_kv(*self._attention_arguments(projected, layer, kv, batch), team())
 
     def attention(self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> Tensor:
         out = np.empty((len(batch.owners), layer.spec.heads * layer.spec.head_dim), np.float32)
         arguments = self._attention_arguments(projected, layer, kv, batch)
-        pages.store_kv(*arguments, self._threads)
-        attention.attend(*arguments, batch.sharing_order, out, self._threads)
+        pages.store_kv(*arguments, team())
+        attention.attend(*arguments, batch.sharing_order, out, team())
         return torch.from_numpy(out)
 
     def _attention_arguments(
@@ -132,5 +133,5 @@ class CpuKernels(Kernels):
         weights = (tensor.numpy() for tensor in (layer.conv, layer.decay_rate, layer.decay_bias, layer.norm.weight))
         constants = delta_net.DeltaNetLayer._make([*weights, layer.norm.eps])
         sequences = delta_net.Sequences(batch.owners, batch.offsets, batch.slots, batch.drafts)
-        delta_net.delta_net(projected.numpy(), constants, history.numpy(), state.numpy(), sequences, out)
+        delta_net.delta_net(projected.numpy(), constants, history.numpy(), state.numpy(), sequences, out, team())
         return torch.from_numpy(out)

@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
-from numpy.typing import NDArray
 
+from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
 from draftline.models.kernels.cpu.quantise import HEADER_BYTES, quantise
 from draftline.models.kernels.cpu.rowwise import bfloat16_bits, gelu_gate, normalise, round_to_bfloat16, silu_gate
-from draftline.models.kernels.cpu.simd import Floats, Ints, claim, kernel
+from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, claim, kernel
 from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_int8, tile_int8_pairs, tile_widened
 
 FLOAT32, WIDENED, ROUNDED, BFLOAT16, INT8, INT8_PAIRS = range(6)
@@ -63,7 +62,7 @@ def _stage(x: Floats, staging: Staging, format: int, group: int, depth: int, sta
 
 
 @kernel()
-def _blocks(offsets: Ints, row_bytes: int) -> NDArray[np.int64]:
+def _blocks(offsets: Ints, row_bytes: int) -> Longs:
     """Rows of (matrix, first row, end row): each matrix's rows, cut evenly into blocks that stay in the cache."""
     most = max(6 * TILE_ROWS, _BLOCK_BYTES // row_bytes)
     blocks, count = np.empty((len(offsets) + offsets[-1] // most, 3), np.int64), 0
@@ -78,9 +77,7 @@ def _blocks(offsets: Ints, row_bytes: int) -> NDArray[np.int64]:
 
 
 @kernel()
-def _multiply(
-    x: Floats, panels: Panels, blocks: NDArray[np.int64], out: Floats, accumulate: bool, claims: NDArray[np.int64]
-) -> None:
+def _multiply(_: int, x: Floats, panels: Panels, blocks: Longs, out: Floats, accumulate: bool, claims: Longs) -> None:
     """Multiply blocks of rows by panels until none is left. Threads claim them in runs, so a slow one delays little.
 
     `claims` holds the number of runs taken, and a run's length.
@@ -126,7 +123,7 @@ def _multiply(
                     out[row + i, column + j] = edge[i, j] + (out[row + i, column + j] if accumulate else 0)
 
 
-@kernel(parallel=True)
+@kernel()
 def project(
     x: Floats,
     staging: Staging,
@@ -135,24 +132,28 @@ def project(
     sources: Ints,
     out: Floats,
     accumulate: bool,
-    threads: int,
+    team: Longs,
 ) -> None:
     """Set or add to `out` [rows, outputs]. Rows `offsets[m]` to `offsets[m + 1]` take matrix m; with no `offsets`,
     all take the first. Row r takes row `sources[r]` of `x`; with no `sources`, row r.
     """
     rows, format, group, steps = len(x), panels.format, panels.group, panels.words.shape[2]
+    threads = team[THREADS]
     step_words = (HEADER_BYTES + group) // 4 if format >= INT8 else 1
     staged = np.empty((rows, steps * step_words + 16), np.float32)  # padded, so that rows fall in different cache sets
     if rows <= TILE_ROWS:
         _stage(x, staging, format, group, steps * group, staged)
     else:
-        for thread in prange(threads):
-            first, end = rows * np.int64(thread) // threads, rows * (np.int64(thread) + 1) // threads
-            _stage(x[first:end], staging, format, group, steps * group, staged[first:end])
+        parallel_for(team, threads, _stage_share, (threads, x, staging, panels, staged))
     inputs = _gather(staged, sources)
     blocks, claims = _share_out(inputs, panels, offsets, threads)
-    for _ in prange(threads):
-        _multiply(inputs, panels, blocks, out, accumulate, claims)
+    parallel_for(team, threads, _multiply, (inputs, panels, blocks, out, accumulate, claims))
+
+
+@kernel()
+def _stage_share(share: int, shares: int, x: Floats, staging: Staging, panels: Panels, staged: Floats) -> None:
+    first, end = len(x) * share // shares, len(x) * (share + 1) // shares
+    _stage(x[first:end], staging, panels.format, panels.group, panels.words.shape[2] * panels.group, staged[first:end])
 
 
 @kernel()
@@ -168,7 +169,7 @@ def _gather(staged: Floats, sources: Ints) -> Floats:
 
 
 @kernel()
-def _share_out(x: Floats, panels: Panels, offsets: Ints, threads: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _share_out(x: Floats, panels: Panels, offsets: Ints, threads: int) -> tuple[Longs, Longs]:
     blocks = _blocks(offsets if len(offsets) else np.array([0, len(x)], np.int32), x.strides[0])
     items = len(blocks) * panels.words.shape[1]
     return blocks, np.array([0, max(1, min(_RUN_BYTES // panels.words.strides[1], items // (12 * threads)))])

@@ -10,6 +10,7 @@ from draftline.models.architecture import Activation
 from draftline.models.kernels.cpu import linear, packing
 from draftline.models.kernels.cpu.linear import Panels, Staging, project
 from draftline.models.kernels.cpu.memory import Arena
+from draftline.models.kernels.cpu.threads import team
 from draftline.models.kernels.matrices import ExpertMatrices, Matrix
 from draftline.models.kernels.operands import Norm, Routing
 
@@ -27,9 +28,7 @@ def _staging(norm: Norm | None, activation: Activation | None) -> Staging:
 class PanelMatrix(Matrix, ExpertMatrices):
     """One matrix, or one for each expert."""
 
-    def __init__(
-        self, weights: Iterable[Tensor], count: int, bias: Tensor | None, format: int, arena: Arena, threads: int
-    ) -> None:
+    def __init__(self, weights: Iterable[Tensor], count: int, bias: Tensor | None, format: int, arena: Arena) -> None:
         for index, weight in enumerate(weights):
             if index == 0:
                 self._outputs, self._inputs = weight.shape
@@ -37,7 +36,7 @@ class PanelMatrix(Matrix, ExpertMatrices):
             packing.pack(weight, format, self._words[index])
         self._panels = Panels(self._words.numpy(), format, packing.group_size(format, self._inputs))
         self._bias = None if bias is None else bias.float().numpy()
-        self._arena, self._threads = arena, threads
+        self._arena = arena
 
     def __call__(
         self,
@@ -49,7 +48,7 @@ class PanelMatrix(Matrix, ExpertMatrices):
     ) -> Tensor:
         given, adds = x.numpy(), residual is not None
         out = self._arena.result(len(given), self._outputs) if residual is None else residual.numpy()
-        project(given, _staging(norm, activation), self._panels, _NONE, _NONE, out, adds, self._threads)
+        project(given, _staging(norm, activation), self._panels, _NONE, _NONE, out, adds, team())
         if self._bias is not None:
             out += self._bias
         return torch.from_numpy(out) if residual is None else residual
@@ -65,5 +64,5 @@ class PanelMatrix(Matrix, ExpertMatrices):
 
     def _project_grouped(self, x: Tensor, staging: Staging, routing: Routing, sources: np.ndarray) -> Tensor:
         out = self._arena.result(len(routing.tokens), self._outputs)
-        project(x.numpy(), staging, self._panels, routing.offsets.numpy(), sources, out, False, self._threads)
+        project(x.numpy(), staging, self._panels, routing.offsets.numpy(), sources, out, False, team())
         return torch.from_numpy(out)

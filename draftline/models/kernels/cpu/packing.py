@@ -3,14 +3,15 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numba import prange
 from torch import Tensor
 
 from draftline.models.kernels.cpu.linear import BFLOAT16, FLOAT32, INT8, INT8_PAIRS
+from draftline.models.kernels.cpu.parallel import parallel_for
 from draftline.models.kernels.cpu.processor import LANES, PANEL
 from draftline.models.kernels.cpu.quantise import HEADER_BYTES, PAIRS_GROUP, quantise
 from draftline.models.kernels.cpu.rowwise import bfloat16_bits
-from draftline.models.kernels.cpu.simd import Floats, Ints, kernel
+from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, kernel
+from draftline.models.kernels.cpu.threads import single_threaded_torch, team
 from draftline.models.kernels.matrices import HADAMARD_SIZE, hadamard
 
 _CHUNK_WEIGHTS = 1 << 20  # converted at a time, so that the float32 copy stays in cache
@@ -32,6 +33,7 @@ def panels_shape(format: int, outputs: int, inputs: int) -> tuple[int, int, int]
     return panels, -(-inputs // group), PANEL if format in (FLOAT32, BFLOAT16) else LANES
 
 
+@single_threaded_torch()
 def pack(weight: Tensor, format: int, words: Tensor) -> None:
     """Fill `words`, of `panels_shape`, from `weight` [outputs, inputs]."""
     inputs, group = weight.shape[1], group_size(format, weight.shape[1])
@@ -39,7 +41,7 @@ def pack(weight: Tensor, format: int, words: Tensor) -> None:
     for part, panels in zip(weight.split(count * PANEL), words.split(count), strict=True):
         padding = 0, words.shape[1] * group - inputs, 0, -len(part) % PANEL
         rows = (F.pad(part, padding) if any(padding) else part).to(torch.float32, copy=True).contiguous()
-        _pack_panels(rows.numpy(), format, group, panels.numpy())
+        _pack_panels(rows.numpy(), format, group, panels.numpy(), team())
 
 
 def unpack_rows(words: Tensor, format: int, indices: Tensor) -> Tensor:
@@ -78,8 +80,12 @@ def _pack_column(row: Floats, format: int, group: int, panel: Ints, column: int)
                 panel[step, LANES + word * PANEL + column] = stored[step, HEADER_BYTES // 4 + word] ^ _PLUS_128
 
 
-@kernel(parallel=True)
-def _pack_panels(rows: Floats, format: int, group: int, panels: Ints) -> None:
-    for panel in prange(len(panels)):
-        for column in range(PANEL):
-            _pack_column(rows[np.int64(panel) * PANEL + column], format, group, panels[panel], column)
+@kernel()
+def _pack_panel(panel: int, rows: Floats, format: int, group: int, panels: Ints) -> None:
+    for column in range(PANEL):
+        _pack_column(rows[panel * PANEL + column], format, group, panels[panel], column)
+
+
+@kernel()
+def _pack_panels(rows: Floats, format: int, group: int, panels: Ints, team: Longs) -> None:
+    parallel_for(team, len(panels), _pack_panel, (rows, format, group, panels))

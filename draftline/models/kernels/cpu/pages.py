@@ -9,12 +9,12 @@ formats: FLOAT32, WIDENED, or BFLOAT16, in which a word holds two neighbours alo
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
 from draftline.models.kernels.cpu.linear import BFLOAT16, WIDENED
+from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import LANES, PANEL
 from draftline.models.kernels.cpu.rowwise import bfloat16_bits, normalise
-from draftline.models.kernels.cpu.simd import Floats, Ints, kernel
+from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, kernel
 
 PAGE_SIZE = 32
 
@@ -87,10 +87,10 @@ def _store_pairs(key: Floats, value: Floats, keys: Floats, values: Floats, offse
 
 
 @kernel()
-def _store_tokens(projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, first: int, end: int) -> None:
+def _store_share(share: int, shares: int, projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens) -> None:
     kv_heads, width = kv.shape[2], -(-projected.shape[2] // PANEL) * PANEL
     key, value = np.zeros(width, np.float32), np.zeros(width, np.float32)
-    for token in range(first, end):
+    for token in range(len(projected) * share // shares, len(projected) * (share + 1) // shares):
         position, owner = tokens.positions[token], tokens.owners[token]
         page, offset = tokens.block_tables[owner, position // PAGE_SIZE], position % PAGE_SIZE
         is_last = token + 1 == len(projected) or tokens.owners[token + 1] != owner
@@ -107,12 +107,7 @@ def _store_tokens(projected: Floats, layer: AttentionLayer, kv: Floats, tokens: 
                     keys[index * PAGE_SIZE + offset], values[offset * width + index] = key[index], value[index]
 
 
-@kernel(parallel=True)
-def store_kv(projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, threads: int) -> None:
-    count = len(projected)
-    if count <= 2:
-        _store_tokens(projected, layer, kv, tokens, np.int64(0), count)
-    else:
-        for thread in prange(threads):
-            first, end = count * np.int64(thread) // threads, count * (np.int64(thread) + 1) // threads
-            _store_tokens(projected, layer, kv, tokens, first, end)
+@kernel()
+def store_kv(projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, team: Longs) -> None:
+    shares = 1 if len(projected) <= 2 else team[THREADS]
+    parallel_for(team, shares, _store_share, (shares, projected, layer, kv, tokens))

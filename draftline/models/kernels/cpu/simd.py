@@ -18,23 +18,19 @@ from numpy.typing import NDArray
 
 from draftline.models.kernels.cpu.processor import LANES
 
-# With OpenMP the kernels share PyTorch's worker threads instead of competing with them.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
-
 intrinsic: Any = _intrinsic  # callers leave out the typing context, which numba's annotations do not know
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+Longs = NDArray[np.int64]
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 
 
-def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def kernel() -> Callable[[Callable[..., Any]], Any]:
     """Compile with numba, once for each machine. Sums may be reordered; infinities and NaN keep their meaning."""
-    return numba.njit(
-        cache=True, nogil=True, parallel=parallel, error_model="numpy", fastmath={"reassoc", "contract", "nsz"}
-    )
+    return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 
 
 def at(builder: Any, address: Any, offset: Any, kind: Any) -> Any:
