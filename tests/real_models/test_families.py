@@ -23,7 +23,6 @@ pytestmark = [
 ]
 
 ENGINE = {"backend": "native", "device": "cpu", "kv_cache_gib": 0.5}
-NO_THINKING = {"enable_thinking": False}
 
 
 def chat(question):
@@ -64,12 +63,13 @@ def test_float32_gives_transformers_greedy_tokens_and_logprobs(model, record_pro
 
 def test_a_job_and_the_endpoint_give_the_same_right_answer_in_int8(model, start, tmp_path):
     messages = chat("What is the capital of France?")
+    no_thinking = {"enable_thinking": False} if "SmolLM3" in model else {}
     settings = {
         "model": {"name": model, "quantization": "int8", "max_length": 1024},
         "engine": ENGINE,
         "decoding": {"temperature": 0, "max_tokens": 12},
     }
-    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages, "chat_template_kwargs": NO_THINKING}))
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages, "chat_template_kwargs": no_thinking}))
     assert start("run", settings, "--input", tmp_path / "rows.jsonl", "--output", tmp_path / "out").wait() == 0
     [row] = pq.read_table(tmp_path / "out").to_pylist()
     assert "Paris" in row["content"]
@@ -81,7 +81,7 @@ def test_a_job_and_the_endpoint_give_the_same_right_answer_in_int8(model, start,
         model=served_model(client, server),
         messages=messages,
         logprobs=True,
-        extra_body={"chat_template_kwargs": NO_THINKING},
+        extra_body={"chat_template_kwargs": no_thinking},
         **settings["decoding"],
     ).choices
     assert choice.message.content == row["content"]
