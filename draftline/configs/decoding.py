@@ -24,6 +24,12 @@ class DecodingConfig(Section):
         "min_new_tokens": "min_tokens",
         "num_return_sequences": "n",
     }
+    removed: ClassVar[dict[str, str]] = {
+        "constrain_reasoning": (
+            "a constraint applies to the answer, which is in content. For no reasoning, switch it off in "
+            "chat_template_kwargs, or set max_thinking_tokens: 0"
+        )
+    }
 
     strategy: Literal["sample", "beam", "score"] = "sample"
     n: PositiveInt = 1
@@ -53,8 +59,6 @@ class DecodingConfig(Section):
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     choices: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
-    constrain_reasoning: bool = False
-    """Whether the constraint holds from the first token, which leaves the model no room to reason."""
     prompt_lookup_num_tokens: int | None = Field(None, ge=1, le=MAX_DRAFT_TOKENS)
     _tool_grammar: str | None = PrivateAttr(None)
 

@@ -3,7 +3,7 @@
 import datetime
 import json
 import os
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,6 +12,10 @@ from draftline.configs.seeds import SeedsConfig
 
 
 class InputConfig(Section):
+    removed: ClassVar[dict[str, str]] = {
+        "truncation": "remove it. on_too_long: truncate drops a conversation's oldest content, and keeps its markup"
+    }
+
     paths: list[str] = Field(default_factory=list)
     seeds: SeedsConfig | None = None
     format: Literal["auto", "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "openai-batch"] = "auto"
@@ -43,8 +47,6 @@ class InputConfig(Section):
     special_tokens: Literal["text", "parse"] = "text"
     continuation_column: str = "continuation"
     on_too_long: Literal["error", "truncate"] = "error"
-    truncation: Literal["messages", "tokens"] = "messages"
-    """What `on_too_long: truncate` drops from a conversation: its oldest content, or its oldest tokens of any kind."""
 
     @field_validator("paths", mode="before")
     @classmethod

@@ -28,7 +28,7 @@ VALUES = {
     **dict.fromkeys(["no_repeat_ngram_size", "num_beams", "top_logprobs", "prompt_lookup_num_tokens"], COUNTS),
     **dict.fromkeys(["temperature", "top_p", "min_p", "length_penalty"], REALS),
     **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], REALS),
-    **dict.fromkeys(["ignore_eos", "prompt_logprobs", "skip_special_tokens", "constrain_reasoning"], FLAGS),
+    **dict.fromkeys(["ignore_eos", "prompt_logprobs", "skip_special_tokens"], FLAGS),
     "strategy": ["sample", "beam", "score"],
     "early_stopping": [*FLAGS, "never"],
     "logit_bias": [

@@ -78,7 +78,8 @@ def test_the_date_of_an_llm_or_of_one_call(tmp_path):
 
 def test_choices_and_scores_are_the_text_given(llm):
     for choice in (" yes", "yes"):
-        assert llm.generate(["The light"], choices=[choice], constrain_reasoning=True)[0].candidates[0].text == choice
+        no_thinking = {TOKENIZER.convert_tokens_to_ids("<think>"): -100}
+        assert llm.generate(["The light"], choices=[choice], logit_bias=no_thinking)[0].candidates[0].text == choice
     [scored] = llm.generate(["The light"], continuations=[["house", " house"]])
     assert [candidate.text for candidate in scored.candidates] == ["house", " house"]
     assert llm.generate(["The light"], strategy="score")[0].candidates[0].text == "The light"

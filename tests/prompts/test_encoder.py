@@ -82,6 +82,13 @@ def test_a_jobs_bad_options_are_refused_before_any_row():
         PromptEncoder.of(described("byte_level"), InputConfig(tools=[{"type": "function"}]))
 
 
+def test_deleted_settings_say_what_to_do_instead():
+    with pytest.raises(RefusedError, match="truncation no longer exists; remove it"):
+        InputConfig.parse({"truncation": "tokens"})
+    with pytest.raises(RefusedError, match="max_thinking_tokens: 0"):
+        DecodingConfig().override({"constrain_reasoning": True})
+
+
 def test_tool_history_renders_as_its_parsed_form(model):
     result = {"role": "tool", "tool_call_id": "c1", "content": "14:05"}
     request = encode(model, [ASK, called('{"port": "Bergen"}'), result])
@@ -117,7 +124,8 @@ def test_tools_and_calls_that_a_template_shows_only_sometimes():
 
 def test_calls_get_short_ids_where_the_template_takes_no_others():
     source = """{% for m in messages %}{% for id in (m.tool_calls or []) | map(attribute="id") %}
-        {% if id | length != 9 %}{{ raise_exception("9") }}{% endif %}{% endfor %}{{ m | tojson }}{% endfor %}"""
+        {% if id | length != 9 %}{{ raise_exception("9") }}{% endif %}{% endfor %}
+        {{ m.content }}{{ m.tool_calls }}{% endfor %}"""
     strict = describe(make_tokenizer("byte_level", source), 2048)
 
     def ids(calls, results):

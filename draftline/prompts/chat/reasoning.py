@@ -41,7 +41,7 @@ class Reasoning:
         """`options` with OpenAI's `reasoning_effort` as the arguments that this template reads. Raises `RowError`."""
         if (effort := options.reasoning_effort) is None:
             return options
-        arguments = {name: _SWITCHES[name][effort == "none"] for name in self._off}
+        arguments: dict[str, object] = {name: _SWITCHES[name][effort == "none"] for name in self._off}
         if "reasoning_effort" in self._template.variables:
             arguments["reasoning_effort"] = effort
         if not arguments and self.is_on(options) == (effort == "none"):
@@ -80,9 +80,8 @@ class Reasoning:
         """Whether the template knows of thinking. Markers in the vocabulary do not show it: Granite 4.0 has them."""
         template = self._template
         mentioned = self._opening in template.source or self._closing in template.source
-        return (
-            mentioned or bool(self._off) or "reasoning_effort" in template.variables or spells_think(template.tokenizer)
-        )
+        has_argument = bool(self._off) or "reasoning_effort" in template.variables
+        return mentioned or has_argument or spells_think(template.tokenizer)
 
     def _sample(self, options: ChatOptions, messages: list[Message] = _QUESTION) -> Rendered | None:
         try:
