@@ -4,21 +4,22 @@ import contextlib
 import errno
 import os
 import re
-import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
+import tenacity
 
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.store import s3
+from draftline.pipelines.store.outages import Service
 
 TEMPORARY_NAME = re.compile(r"_[0-9a-f]{32}\.tmp")
-_WRITE_ATTEMPTS = 3
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PARALLEL_DELETES = 16
 
@@ -69,7 +70,7 @@ class Location:
         """A location that arrives from a driver has been used there."""
         vars(self).update(state)
         if self.on_s3:
-            s3.assume_reachable(self.endpoint)
+            s3.service(self.endpoint).has_answered = True
 
     def __str__(self) -> str:
         return f"s3://{self.path}" if self.on_s3 else self.path
@@ -79,7 +80,15 @@ class Location:
 
     def sibling(self, path: str) -> "Location":
         """Another path on the same file system."""
-        return Location(path, self.on_s3, self.endpoint)
+        return type(self)(path, self.on_s3, self.endpoint)
+
+    @property
+    def service(self) -> Service | None:
+        return s3.service(self.endpoint) if self.on_s3 else None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.service is not None
 
     @property
     def fs(self) -> Any:
@@ -98,43 +107,27 @@ class Location:
                 raise DiskFullError(f"cannot {action} {self}: the disk is full (no space left); {remedy}") from None
             raise StorageError(f"cannot {action} {self}: {self._cause(error)}") from None
 
+    def attempt(self, action: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls a function that uses this location, waits out any outage, and raises `StorageError` for the rest."""
+        with self.explained(action):
+            return self.service.call(function, *args, **kwargs) if self.service else function(*args, **kwargs)
+
     def names(self) -> list[str]:
         """What a folder holds; nothing if it does not exist."""
-        with self.explained("list"):
-            try:
-                paths = self.fs.ls(self.path, detail=False) if self.on_s3 else os.listdir(self.path)
-            except FileNotFoundError:
-                return []
-        return sorted(name for path in paths if (name := path.rpartition("/")[2]))
+        list_folder = partial(self.fs.ls, detail=False) if self.on_s3 else os.listdir
+        paths = self.attempt("list", _unless_missing, list_folder, self.path)
+        return sorted(name for path in paths or () if (name := path.rpartition("/")[2]))
 
     def exists(self) -> bool:
-        with self.explained("read"):
-            return bool(self.fs.exists(self.path))
+        return bool(self.attempt("read", self.fs.exists, self.path))
 
     def read(self, start: int | None = None) -> bytes | None:
         """The file's bytes, or None if it does not exist. A negative `start` counts from the end."""
-        with self.explained("read"):
-            try:
-                return bytes(self.fs.cat_file(self.path, start=start))
-            except (FileNotFoundError, NotADirectoryError):
-                return None
+        return self.attempt("read", _unless_missing, self.fs.cat_file, self.path, start=start)
 
     def write(self, data: bytes, *, replace: bool = True) -> bool:
         """Publish `data` atomically. Without `replace`, returns False if another writer was first."""
-        with self.explained("write"):
-            try:
-                for attempt in range(0 if self.on_s3 else _WRITE_ATTEMPTS - 1):  # the S3 client has its own retries
-                    try:
-                        return self._write(data, replace)
-                    except OSError as error:
-                        if isinstance(error, FileExistsError | PermissionError) or error.errno in _DISK_FULL:
-                            raise
-                        time.sleep(0.2 * 4**attempt)
-                return self._write(data, replace)
-            except FileExistsError:
-                if replace or not self.exists():
-                    raise
-                return False
+        return self.attempt("write", self._write, data, replace)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
@@ -155,14 +148,7 @@ class Location:
 
     def remove(self) -> None:
         """Delete a file, or a folder with all it holds."""
-        with self.explained("delete"), contextlib.suppress(FileNotFoundError):
-            fs = self.fs
-            if not self.on_s3:
-                fs.rm(self.path, recursive=True)
-                return
-            # s3fs's `rm` reads `run[1]` as a pattern, and uses a bulk delete that Google Cloud Storage lacks.
-            with ThreadPoolExecutor(_PARALLEL_DELETES) as threads:
-                list(threads.map(fs.rm_file, fs.find(self.path)))
+        self.attempt("delete", _unless_missing, self._remove)
 
     def remove_if_empty(self) -> None:
         if not self.on_s3:
@@ -170,23 +156,61 @@ class Location:
                 os.rmdir(self.path)
 
     def _write(self, data: bytes, replace: bool) -> bool:
-        if self.on_s3 and replace:
-            self.fs.pipe_file(self.path, data)
-        elif self.on_s3:
-            s3.create(self.fs, self.path, data)
-        else:
-            with _local_draft(Path(self.path), replace) as file:
-                file.write(data)
+        try:
+            if not self.on_s3:
+                _write_local(Path(self.path), data, replace)
+            elif replace:
+                self.fs.pipe_file(self.path, data)
+            else:
+                s3.create(self.fs, self.path, data)
+        except FileExistsError:
+            if replace or not self.exists():
+                raise
+            return False
         return True
+
+    def _remove(self) -> None:
+        if not self.on_s3:
+            self.fs.rm(self.path, recursive=True)
+            return
+        # s3fs's `rm` reads `run[1]` as a pattern, and uses a bulk delete that Google Cloud Storage lacks.
+        with ThreadPoolExecutor(_PARALLEL_DELETES) as threads:
+            list(threads.map(self.fs.rm_file, self.fs.find(self.path)))
 
     def _cause(self, error: Exception) -> str:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         if not self.on_s3:
             return cause
+        if type(error).__name__ == "FileExpired":  # s3fs's word for an object with a new ETag
+            return "it has changed under the job; restore it, or start again"
         if isinstance(error, PermissionError):
             cause = f"access denied ({cause})"
         cause = re.sub(r"://[^/\s]*@", "://", cause)
         return f"{cause}; check the bucket, the AWS credentials and AWS_ENDPOINT_URL"
+
+
+def _unless_missing(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _is_passing_fault(error: BaseException) -> bool:
+    """Such as a network mount's stale handle."""
+    lasting = FileExistsError | PermissionError | NotADirectoryError
+    return isinstance(error, OSError) and not isinstance(error, lasting) and error.errno not in _DISK_FULL
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_passing_fault),
+    stop=tenacity.stop_after_attempt(3),
+    wait=tenacity.wait_exponential(0.2, exp_base=4),
+    reraise=True,
+)
+def _write_local(target: Path, data: bytes, replace: bool) -> None:
+    with _local_draft(target, replace) as file:
+        file.write(data)
 
 
 @contextlib.contextmanager

@@ -2,55 +2,13 @@
 
 import logging
 import pickle
-import threading
 from types import SimpleNamespace
 
 import pytest
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
-from werkzeug.wrappers import Request, Response
 
-from draftline.pipelines.store import s3
 from draftline.pipelines.store.locations import Location, StorageError
-from tests.conftest import FAKE_AWS
 from tests.processes import free_port
-
-
-class Service:
-    """moto, behind a `quirk` that may answer a request with (status, code) instead."""
-
-    def __init__(self):
-        self.port, self.quirk = free_port(), lambda request: None
-        self._moto = DomainDispatcherApplication(create_backend_app)
-
-    def start(self):
-        self._server = make_server("127.0.0.1", self.port, self, threaded=True)
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-
-    def stop(self):
-        self._server.shutdown()
-        self._server.server_close()
-
-    def __call__(self, environ, start_response):
-        request = Request(environ)
-        if not (answer := self.quirk(request)):
-            return self._moto(environ, start_response)
-        request.get_data()
-        body = f"<Error><Code>{answer[1]}</Code><Message>{answer[1]}</Message></Error>"
-        return Response(body, answer[0], mimetype="application/xml")(environ, start_response)
-
-
-@pytest.fixture
-def service(monkeypatch):
-    service = Service()
-    for name, value in (FAKE_AWS | {"AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{service.port}"}).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.delenv("AWS_REQUEST_CHECKSUM_CALCULATION", raising=False)
-    service.bucket = Location.parse(f"s3://bucket-{service.port}")
-    service.start()
-    service.bucket.fs.mkdir(service.bucket.path)
-    yield service
-    service.stop()
+from tests.s3_service import service_fixture  # noqa: F401
 
 
 @pytest.fixture
@@ -58,13 +16,13 @@ def clock(monkeypatch):
     """Each failed attempt takes 5 seconds by this clock, and `at[seconds]` is called when they have passed."""
     clock = SimpleNamespace(now=0, at={})
 
-    def pause(low, high):
+    def pause(seconds):
         clock.now += 5
         clock.at.pop(clock.now, lambda: None)()
-        return 0.001
 
-    monkeypatch.setattr(s3, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(s3, "random", SimpleNamespace(uniform=pause))
+    fake = SimpleNamespace(monotonic=lambda: clock.now, sleep=pause)
+    for module in ("draftline.pipelines.store.outages", "tenacity", "tenacity.nap"):
+        monkeypatch.setattr(f"{module}.time", fake)
     return clock
 
 
@@ -98,6 +56,7 @@ def test_minutes_without_s3_are_waited_out_aloud(service, clock, caplog, use):
 
 def test_the_wait_has_an_end_which_comes_sooner_for_an_address_that_never_answered(service, clock, monkeypatch):
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 2)
+    (service.bucket / "file").write(b"x")
     service.quirk = lambda request: (500, "InternalError")
     with pytest.raises(StorageError, match="cannot write"):
         (service.bucket / "file").write(b"x")
@@ -109,8 +68,12 @@ def test_the_wait_has_an_end_which_comes_sooner_for_an_address_that_never_answer
         nowhere.read()
     assert clock.now == 600 + 45
     with pytest.raises(StorageError):
+        nowhere.remove()  # cleaning up does not wait again
+    assert clock.now == 600 + 45
+    clock.now += 200
+    with pytest.raises(StorageError):
         pickle.loads(pickle.dumps(nowhere)).read()  # as an actor gets it
-    assert clock.now == 600 + 600
+    assert clock.now == 845 + 600
 
 
 @pytest.mark.parametrize("provider", ["aws", "minio", "backblaze"])
