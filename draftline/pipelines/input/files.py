@@ -1,6 +1,5 @@
 """Expanding `input.paths` into files, and telling whether a file has changed."""
 
-import contextlib
 import glob
 import hashlib
 import itertools
@@ -9,17 +8,16 @@ import os
 import posixpath
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 from urllib.parse import unquote
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from draftline.configs import InputConfig
-from draftline.errors import RefusedError
-from draftline.pipelines.input.hub import HubLocation, locate
+from draftline.errors import DraftlineError, RefusedError
+from draftline.pipelines.input.hub import locate
+from draftline.pipelines.input.job_results import find_parts
 from draftline.pipelines.store.locations import Location
-from draftline.prompts.columns import CONTEXT_COLUMNS, ID_COLUMNS, PROMPT_COLUMNS, fold
+from draftline.prompts import columns
 
 _FORMATS = {
     **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
@@ -39,8 +37,13 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.|$)|dataset_(infos?|dict)\.json$"
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 # A folder named `prompt=v2` or `decoding=greedy` labels an experiment: it is not its rows' prompt or settings.
-_ROLES = (*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *ID_COLUMNS, "decoding", "continuation", "tools", "chat_template_kwargs")
-_FOOTER_BYTES = 2**16
+_ROLES = (
+    *(*columns.PROMPT_COLUMNS, *columns.CONTEXT_COLUMNS, *columns.SYSTEM_COLUMNS, *columns.HISTORY_COLUMNS),
+    *(*columns.IMAGE_COLUMNS, *columns.ID_COLUMNS, "decoding", "continuation", "tools", "chat_template_kwargs"),
+)
+_SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])")
+_SUBFOLDERS_ARE = {"dataset_dict.json": "splits", "_manifest.json": "steps"}
+_READ_AHEAD_BYTES = 8 * 2**20
 
 Details = dict[str, Any]
 
@@ -55,15 +58,30 @@ class InputFile:
     """Changes whenever the file may have changed."""
     partitions: tuple[tuple[str, str | None], ...] = ()
     """The columns that its folders stand for, as `lang=fr` does."""
+    is_part: bool = False
+    """Whether it is a part of a job's output."""
     of_candidates: bool = False
     """Whether it is a part of a job's output in which an id has several candidates."""
 
-    def open(self) -> IO[bytes]:
-        return self.location.fs.open(self.location.path, "rb")
+    def open(self, *, read_ahead: bool = True) -> IO[bytes]:
+        """Without `read_ahead`, only the bytes asked for are fetched from S3 or the hub."""
+        location = self.location
+        if not location.is_remote:
+            return open(location.path, "rb")
+        options = {"block_size": _READ_AHEAD_BYTES, "cache_type": "readahead" if read_ahead else "none"}
+        stream = location.attempt("read", location.fs.open, location.path, "rb", **options)
+        # From here on, s3fs holds each request to this version. A hub file's commit cannot change.
+        if location.on_s3 and _stamp(stream.details) != self.stamp:
+            raise DraftlineError(f"the input file {location} has changed under the job; restore it, or start again")
+        stream.read = partial(location.attempt, "read", stream.read)
+        return stream
+
+    def prompt_candidates(self, config: InputConfig) -> tuple[str, ...]:
+        return ("content",) if self.is_part and not config.prompt_column else columns.prompt_candidates(config)
 
     def digest(self) -> str:
         """Changes only when the content does."""
-        if self.location.on_s3 or isinstance(self.location, HubLocation):
+        if self.location.is_remote:
             return self.stamp
         with self.location.explained("read"), open(self.location.path, "rb") as file:
             return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
@@ -76,22 +94,22 @@ def format_by_name(name: str) -> str | None:
 def find_files(config: InputConfig, output: Location | None) -> tuple[list[InputFile], list[str]]:
     """The files to read, in order, and the names of those skipped as being of another format."""
     if not config.paths:
-        raise RefusedError("no input is named; give --input, or input.paths in the settings file")
+        raise RefusedError("no input is named; give --input, or input.paths or input.seeds in the settings file")
     found: dict[Location, tuple[str, Details]] = {}
     skipped: list[str] = []
     for given in config.paths:
         root = locate(given)
-        with root.explained("read"):
-            named, listed = _expand(root)
-            chosen = listed if named else _data_files(root, listed, config.format, output, skipped)
+        named, listed = root.attempt("read", _expand, root)
+        chosen = listed if named else _data_files(root, listed, config.format, output, skipped)
         if not chosen:
             formats = "Parquet, JSON Lines, JSON, CSV, TSV, Arrow or Excel"
             raise RefusedError(f"the input {root} holds no {formats} file; check the path")
+        _refuse_mixture(root, chosen, listed)
         for path, details in chosen.items():
             found.setdefault(root.sibling(path), (_below(root, path), details))
     folders = [location.path.split("/")[:-1] for location in found]
     shared = sum(1 for _ in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False)))
-    repeating = _jobs_with_repeated_ids(list(found))
+    parts = find_parts(found)
     return [
         InputFile(
             location,
@@ -99,7 +117,8 @@ def find_files(config: InputConfig, output: Location | None) -> tuple[list[Input
             details["size"],
             _stamp(details),
             _partitions(location.path, max(below.count("/"), location.path.count("/") - shared), config),
-            _is_part(location) and posixpath.dirname(location.path) in repeating,
+            location in parts,
+            parts.get(location, False),
         )
         for location, (below, details) in found.items()
     ], skipped
@@ -125,7 +144,7 @@ def _expand(root: Location) -> tuple[bool, dict[str, Details]]:
 
 
 def _walk(root: Location, path: str, details: Details) -> list[tuple[str, Details]]:
-    if root.on_s3 or isinstance(root, HubLocation):
+    if root.is_remote:
         return list(root.fs.find(path, detail=True).items()) if details["type"] == "directory" else [(path, details)]
     # fsspec would pass over a link to a folder, and a folder that it cannot read.
     tree = os.walk(path, onerror=_raise, followlinks=True) if os.path.isdir(path) else [("", [], [path])]
@@ -172,24 +191,20 @@ def _saved_shards(state: Location, listed: dict[str, Details]) -> list[str]:
     return shards
 
 
-def _jobs_with_repeated_ids(locations: list[Location]) -> set[str]:
-    """The job folders among these files' own that have more candidates than rows, going by their parts' footers."""
-    repeating = set()
-    for location in filter(_is_part, locations):
-        if (folder := posixpath.dirname(location.path)) not in repeating:
-            tail = location.read(-_FOOTER_BYTES) or b""
-            if int.from_bytes(tail[-8:-4], "little") + 8 > len(tail):  # the footer's length
-                tail = location.read() or b""
-            # A file that is not ours is left alone, and a damaged one is refused when it is read.
-            with contextlib.suppress(pa.ArrowException, OSError, ValueError, LookupError, TypeError):
-                footer = pq.read_metadata(pa.BufferReader(tail))
-                if footer.num_rows > json.loads(footer.metadata[b"draftline"])["totals"]["rows"]:
-                    repeating.add(folder)
-    return repeating
-
-
-def _is_part(location: Location) -> bool:
-    return bool(re.search(r"/part-\d{6,}\.parquet$", location.path))
+def _refuse_mixture(root: Location, chosen: dict[str, Details], listed: dict[str, Details]) -> None:
+    """A folder or glob that holds several splits of a dataset, or several steps of a recipe, is rarely meant whole."""
+    found = {"splits": {" ".join(sorted(set(_SPLIT.findall(_below(root, path).lower())))) for path in chosen} - {""}}
+    folders = [posixpath.split(folder) for folder in set(map(posixpath.dirname, chosen))]
+    for marker, kind in _SUBFOLDERS_ARE.items():
+        if names := {name for above, name in folders if f"{above}/{marker}" in listed}:
+            found[kind] = names
+    for kind, names in reversed(found.items()):
+        if len(names) > 1:
+            raise RefusedError(
+                f"the input {root} holds several {kind} ({', '.join(sorted(names))}); in input.paths, name the "
+                "folder or files of one, or list each that you want",
+                "input.paths",
+            )
 
 
 def _partitions(path: str, levels: int, config: InputConfig) -> tuple[tuple[str, str | None], ...]:
@@ -197,10 +212,11 @@ def _partitions(path: str, levels: int, config: InputConfig) -> tuple[tuple[str,
     matches = [_PARTITION.fullmatch(folder) for folder in reversed(path.split("/")[:-1])]
     inside = matches[: max(levels, len(list(itertools.takewhile(bool, matches))))]
     values = {unquote(match[1]): unquote(match[2]) for match in reversed(inside) if match}
+    named = (config.prompt_column, config.id_column, config.context_column, config.system_column)
     return tuple(
         (key, None if value == _NULL_PARTITION else value)
         for key, value in values.items()
-        if fold(key) not in _ROLES or key in (config.prompt_column, config.id_column, config.context_column)
+        if columns.fold(key) not in _ROLES or key in named
     )
 
 

@@ -3,17 +3,23 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote
 
 from draftline.console import first_line
 from draftline.errors import RefusedError
 from draftline.pipelines.store.locations import Location, StorageError
+from draftline.pipelines.store.outages import PASSING_STATUSES, Service
 
 _PREFIX = "hf://"
-# A revision with slashes is percent-encoded, but for the hub's own kinds of reference.
-_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(/.*)?")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def _may_pass(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status in PASSING_STATUSES if status else type(error).__module__.startswith("httpx")
+
+
+_HUB = Service("the hub", _may_pass)
 
 
 class HubLocation(Location):
@@ -22,8 +28,9 @@ class HubLocation(Location):
     def __str__(self) -> str:
         return f"{_PREFIX}{self.path}"
 
-    def sibling(self, path: str) -> "HubLocation":
-        return HubLocation(path)
+    @property
+    def service(self) -> Service:
+        return _HUB
 
     @property
     def fs(self) -> Any:
@@ -36,37 +43,34 @@ class HubLocation(Location):
         try:
             yield
         except Exception as error:
-            if not (isinstance(error, OSError) or is_hub_error(error)):
+            if not (isinstance(error, OSError) or type(error).__module__.startswith(("huggingface_hub", "httpx"))):
                 raise
             remedy = "check the name, the revision, the network and, for a private or gated dataset, HF_TOKEN"
             cause = re.sub(r"\?\S+", "", first_line(error))  # a download's address is signed
             raise StorageError(f"cannot {action} {self}: {cause}; {remedy}") from None
 
 
-def is_hub_error(error: Exception) -> bool:
-    return type(error).__module__.startswith(("huggingface_hub", "httpx"))
-
-
-def locate(given: str) -> Location:
-    """Where an entry of `input.paths` is."""
-    return HubLocation(pinned(given).removeprefix(_PREFIX)) if given.startswith(_PREFIX) else Location.parse(given)
-
-
-def pinned(given: str, earlier: str | None = None) -> str:
-    """`given` at one commit: its own, else that of `earlier` in the same dataset, else its branch's latest."""
+def locate(given: str, earlier: str | None = None) -> Location:
+    """Where a path is. A hub dataset is at the commit that it names, else that of `earlier`, else its latest."""
     if not given.startswith(_PREFIX):
-        return given
-    if not (match := _DATASET.fullmatch(given)):
-        raise RefusedError("write a dataset on the hub as hf://datasets/OWNER/NAME, then any @REVISION and /PATH")
-    dataset, revision, below = match.groups()
-    if not _COMMIT.fullmatch(revision or ""):
-        before = _DATASET.fullmatch(earlier or "")
-        revision = before[2] if before and before[1] == dataset else _latest_commit(dataset, revision)
-    return f"{_PREFIX}datasets/{dataset}@{revision}{(below or '').rstrip('/')}"
-
-
-def _latest_commit(dataset: str, revision: str | None) -> str | None:
+        return Location.parse(given)
     from huggingface_hub import HfApi
 
-    with HubLocation(f"datasets/{dataset}").explained("read"):
-        return HfApi().dataset_info(dataset, revision=revision and unquote(revision), timeout=30).sha
+    uri = _parse(given)
+    if not re.fullmatch(r"[0-9a-f]{40}", uri.revision or ""):
+        if earlier and earlier.startswith(_PREFIX) and _parse(earlier).id == uri.id:
+            commit = _parse(earlier).revision
+        else:
+            dataset = HubLocation(f"datasets/{uri.id}")
+            commit = dataset.attempt("read", HfApi().dataset_info, uri.id, revision=uri.revision, timeout=30).sha
+        uri = replace(uri, revision=commit)
+    return HubLocation(uri.to_uri().removeprefix(_PREFIX))
+
+
+def _parse(given: str) -> Any:
+    from huggingface_hub import parse_hf_uri
+
+    with contextlib.suppress(ValueError):
+        if (uri := parse_hf_uri(given)).type == "dataset":
+            return uri
+    raise RefusedError("write a dataset on the hub as hf://datasets/OWNER/NAME, then any @REVISION and /PATH")

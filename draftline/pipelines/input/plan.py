@@ -61,6 +61,8 @@ class Plan(BaseModel, frozen=True):
     files: list[PlannedFile]
     row_bytes: int = 0
     """Of an input row, on average."""
+    seed: int = 0
+    """That of the draws, if the rows are made from `input.seeds`."""
 
     def units(self) -> Iterator[Unit]:
         units: list[Unit] = []

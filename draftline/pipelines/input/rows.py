@@ -17,6 +17,7 @@ from draftline.prompts.template import Template
 
 ARROW_FORMATS = ("parquet", "arrow", "dataset")
 BATCH = "openai-batch"
+SEEDS = "seeds"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class SourceRows:
     origins: Sequence[str]
     """Where the user can find each row, such as `a.jsonl line 3`."""
     errors: Sequence[str | None]
-    """Why a row cannot be used: its record is unreadable, or its id is empty."""
+    """Why a row cannot be used: its record is unreadable, or it lacks its id or a cell that the prompt needs."""
     sources: Sequence[Source]
     _raw: Sequence[pa.Array]
 
@@ -89,7 +90,8 @@ def positional_id(name: str, index: int) -> str:
 
 def place_name(name: str, file_format: str, line: int) -> str:
     """Where the user can find a record."""
-    return f"{name} {'row' if file_format in (*ARROW_FORMATS, 'xlsx') else 'line'} {line}"
+    word = "record" if file_format == "json" else "row" if file_format in (*ARROW_FORMATS, "xlsx", SEEDS) else "line"
+    return f"{name} {word} {line}"
 
 
 class RowReader:

@@ -1,12 +1,13 @@
 """One pass over each input file: count, stage and describe its records, then check that no id repeats."""
 
 import array
+import contextlib
 import hashlib
 import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,13 @@ from draftline.openai_format import batch_call
 from draftline.pipelines.input.chunks import FileReader
 from draftline.pipelines.input.decodings import DecodingExamples
 from draftline.pipelines.input.files import InputFile
-from draftline.pipelines.input.rows import ARROW_FORMATS, place_name, positional_id
+from draftline.pipelines.input.in_place import is_read_in_place, outline
+from draftline.pipelines.input.rows import ARROW_FORMATS, BATCH, place_name, positional_id
 from draftline.pipelines.input.schema import ColumnTypes, add_types
 from draftline.pipelines.input.staging import Chunk, staged
 from draftline.pipelines.store.locations import Location
 from draftline.prompts.arrow_records import without_padding
-from draftline.prompts.columns import cell, find_column, prompt_candidates
+from draftline.prompts.columns import cell, find_column
 from draftline.prompts.layouts import RecordRules, as_prompt, ends_with_assistant
 
 _REMEMBERED_SETTINGS = 1024
@@ -35,6 +37,9 @@ _SUSPECT_IDS = 100
 _EXAMPLES = 3
 # Below this, the driver reads the input before Ray could have started, and refuses a bad one sooner.
 _BYTES_WORTH_TASKS = 64 * 2**20
+_LOOKAHEAD_BYTES = 32 * 2**20
+_LOOKAHEAD_ROWS = 100_000
+_BYTES_PER_REMOTE_FILE = 2**20  # opening one takes about as long as reading this much
 
 
 @dataclass(frozen=True)
@@ -90,16 +95,45 @@ def scan_files(tasks: Sequence[ScanTask], spread: Map) -> list[FileScan]:
         say(f"Reading {size / 2**20:,.0f} MiB of input")
     if len(tasks) < 2 or size <= _BYTES_WORTH_TASKS:
         spread = map_here
-    local = not all(task.file.location.on_s3 and task.staging and task.staging.on_s3 for task in tasks)
-    return list(spread(scan_file, tasks, local))
+    shared = all(task.file.location.is_remote and (not task.staging or task.staging.on_s3) for task in tasks)
+    return list(spread(scan_file, tasks, not shared))
 
 
-def scan_file(task: ScanTask) -> FileScan:
-    reader = FileReader(task.file, task.config)
+def scan_first_rows(tasks: Sequence[ScanTask], limit: int) -> tuple[list[FileScan], ColumnTypes]:
+    """The scans of the first `limit` rows, and the types of the later files that were looked at.
+
+    Types come from well past the limit, so that a trial run has the columns that the whole run will have.
+    """
+    scans: list[FileScan] = []
+    for task in tasks:
+        reader = FileReader(task.file, task.config)
+        scans.append(scan_file(replace(task, limit=limit), reader))
+        if not (limit := limit - scans[-1].rows):
+            break
+    later_types: ColumnTypes = {}
+    size = rows = 0
+    with contextlib.suppress(RefusedError):  # a fault past the limit is for the whole run to report
+        for task in tasks[len(scans) - 1 :]:
+            is_scanned = task.file == scans[-1].file
+            reader = reader if is_scanned else FileReader(task.file, task.config)
+            size += _BYTES_PER_REMOTE_FILE * task.file.location.is_remote
+            is_json = reader.format in ("json", "jsonl", BATCH)  # in any other format, one row has every column
+            for chunk in _chunks(reader, task.file, task.config, None if is_json else 1):
+                add_types(scans[-1].types if is_scanned else later_types, chunk.types)
+                size, rows = size + sum(chunk.sizes), rows + len(chunk.sizes)
+                if size >= _LOOKAHEAD_BYTES or rows >= _LOOKAHEAD_ROWS:
+                    return scans, later_types
+    return scans, later_types
+
+
+def scan_file(task: ScanTask, reader: FileReader | None = None) -> FileScan:
+    reader = reader or FileReader(task.file, task.config)
     scan = FileScan(task.file, reader.format, task.file.digest(), notes=reader.notes)
-    inspector = _Inspector(scan, task.config, task.decoding)
-    chunks = reader.chunks(task.limit)
-    for chunk in staged(chunks, task.staging, task.number) if task.staging else chunks:
+    inspector = Inspector(scan, task.config, task.decoding)
+    chunks = _chunks(reader, task.file, task.config, task.limit)
+    if task.staging and not is_read_in_place(task.file, reader.format):
+        chunks = staged(chunks, task.staging, task.number)
+    for chunk in chunks:
         add_types(scan.types, chunk.types)
         scan.id_hashes += b"".join(_hash(row_id) for row_id in _ids(task.file, chunk))
         scan.sizes.extend(chunk.sizes)
@@ -134,7 +168,7 @@ def refuse_repeated_ids(scans: Sequence[FileScan], config: InputConfig) -> None:
         )
 
 
-class _Inspector:
+class Inspector:
     """Notes what rows ask for that the plan must know. A row that is wrong is passed over: it will say so itself."""
 
     def __init__(self, scan: FileScan, config: InputConfig, decoding: DecodingConfig) -> None:
@@ -144,8 +178,8 @@ class _Inspector:
 
     def inspect(self, chunk: Chunk) -> None:
         scan, config, names = self._scan, self._config, tuple(chunk.types)
-        is_batch = scan.format == "openai-batch"
-        prompt_column = find_column(names, prompt_candidates(config))
+        is_batch = scan.format == BATCH
+        prompt_column = find_column(names, scan.file.prompt_candidates(config))
         has_settings = is_batch or find_column(names, ("decoding",))
         own = array.array("f", [0] * len(chunk.sizes))
         for position, values in enumerate(chunk.values):
@@ -187,13 +221,17 @@ def _most_bytes(record_bytes: Any, decoding: DecodingConfig) -> Any:
     return min(decoding.n, 2**31) * (_COPIES_OF_A_RECORD * record_bytes + output)
 
 
+def _chunks(reader: FileReader, file: InputFile, config: InputConfig, limit: int | None) -> Iterator[Chunk]:
+    return outline(file, config, limit) if is_read_in_place(file, reader.format) else reader.chunks(limit)
+
+
 def _ids(file: InputFile, chunk: Chunk) -> Iterator[str]:
     own_ids = enumerate(chunk.table["id"].to_pylist(), chunk.start)
     return (own or positional_id(file.name, index) for index, own in own_ids)
 
 
 def _ids_and_lines(scan: FileScan, config: InputConfig) -> Iterator[tuple[str, int]]:
-    for chunk in FileReader(scan.file, config).chunks(scan.rows):
+    for chunk in _chunks(FileReader(scan.file, config), scan.file, config, scan.rows):
         yield from zip(_ids(scan.file, chunk), chunk.table["line"].to_pylist(), strict=True)
 
 

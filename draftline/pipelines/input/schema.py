@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from draftline.prompts.arrow_records import record_values
+
 # None stands for a column that no Arrow type fits. It is kept as JSON text.
 ColumnTypes = dict[str, pa.DataType | None]
 
@@ -33,6 +35,11 @@ def infer_types(records: Iterable[Mapping[str, Any]]) -> ColumnTypes:
     return types
 
 
+def types_of(records: pa.StructType) -> ColumnTypes:
+    """The columns of Parquet or Arrow rows. Arrow can build no struct around its JSON type, so that becomes text."""
+    return {field.name: None if "arrow.json" in str(field.type) else field.type for field in records}
+
+
 def add_types(types: ColumnTypes, more: ColumnTypes) -> None:
     for name, kind in more.items():
         types[name] = _merge(types.get(name, pa.null()), kind)
@@ -56,7 +63,7 @@ def conform(values: pa.Array | list[Any], field: pa.Field) -> pa.Array:
     if isinstance(values, pa.Array):
         if values.type == field.type and not as_json:
             return values
-        values = values.to_pylist()
+        values = [row and row[field.name] for row in record_values(pa.StructArray.from_arrays([values], [field.name]))]
     if as_json:
         values = [None if value is None else json.dumps(value, ensure_ascii=False, default=str) for value in values]
     return pa.array(values, field.type)
@@ -91,7 +98,6 @@ def _type_of(shape: Any) -> pa.DataType | None:
 def _merge(first: pa.DataType | None, second: pa.DataType | None) -> pa.DataType | None:
     if first is None or second is None:
         return None
-    first, second = (kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second))
     if first == second or pa.types.is_null(second):
         return first
     if pa.types.is_null(first):
@@ -101,9 +107,9 @@ def _merge(first: pa.DataType | None, second: pa.DataType | None) -> pa.DataType
         fields = {field.name: field.type for field in first}
         add_types(fields, {field.name: field.type for field in second})
         return _struct(fields)
-    if all(map(_is_list, pair)):
+    if all(map(pa.types.is_list, pair)):
         return _list(_merge(first.value_type, second.value_type))
-    if all(kind in (pa.string(), pa.large_string(), pa.string_view()) for kind in pair):
+    if all(kind in (pa.string(), pa.large_string()) for kind in pair):
         return pa.string()
     if all(kind == _EXACT_INTEGER or (pa.types.is_integer(kind) and kind != pa.uint64()) for kind in pair):
         return pa.int64()
@@ -130,10 +136,6 @@ def _struct(fields: ColumnTypes) -> pa.DataType | None:
 
 def _list(item_type: pa.DataType | None) -> pa.DataType | None:
     return None if item_type is None else pa.list_(item_type)
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def _fits_float(kind: pa.DataType) -> bool:

@@ -20,7 +20,7 @@ _LATER_STARTS = b"draftline.later_starts"
 
 
 class Chunk(NamedTuple):
-    """It never crosses a multiple of `CHUNK_ROWS`."""
+    """Consecutive records of a file. A chunk never crosses a multiple of `CHUNK_ROWS`."""
 
     start: int
     table: pa.Table
@@ -29,6 +29,12 @@ class Chunk(NamedTuple):
     """About how many bytes each record has."""
     values: list[dict[str, Any] | None]
     """Of each record, at least what planning reads: its `decoding` and its conversation."""
+
+
+def chunk_table(ids: list[Any], lines: list[int], errors: list[Any], records: pa.Array) -> pa.Table:
+    """A record is JSON text, or a struct if it came from Parquet or Arrow."""
+    schema = pa.schema({"id": pa.string(), "line": pa.int64(), "error": pa.string(), "record": records.type})
+    return pa.table([ids, lines, errors, records], schema=schema)
 
 
 def chunk_name(file_number: int, chunk_number: int) -> str:
@@ -46,13 +52,13 @@ def staged(chunks: Iterable[Chunk], staging: Location, file_number: int) -> Iter
         first, later_starts = pa.table({}), []
         for chunk in group:
             if chunk.start % CHUNK_ROWS:
-                _write(staging / _later_name(file_number, chunk.start), chunk.table)
+                (staging / _later_name(file_number, chunk.start)).write(encode_table(chunk.table))
                 later_starts.append(chunk.start)
             else:
                 first = chunk.table
             yield chunk
         first = first.replace_schema_metadata({_LATER_STARTS: json.dumps(later_starts)})
-        _write(staging / chunk_name(file_number, number), first)
+        (staging / chunk_name(file_number, number)).write(encode_table(first))
 
 
 def read_staged(staging: Location, file_number: int, start: int, rows: int) -> pa.Table:
@@ -60,11 +66,12 @@ def read_staged(staging: Location, file_number: int, start: int, rows: int) -> p
     for number in chunk_numbers(start, rows):
         source = staging / chunk_name(file_number, number)
         try:
-            first = _read(source)
+            first = decode_table(source.read())
             later_starts = json.loads((first.schema.metadata or {}).get(_LATER_STARTS, "[]"))
             for low, high in itertools.pairwise([number * CHUNK_ROWS, *later_starts, (number + 1) * CHUNK_ROWS]):
                 if low < end and start < high:
-                    table = _read(staging / _later_name(file_number, low)) if low % CHUNK_ROWS else first
+                    later = staging / _later_name(file_number, low)
+                    table = decode_table(later.read()) if low % CHUNK_ROWS else first
                     tables.append(table[max(0, start - low) : end - low].replace_schema_metadata())
         except (pa.ArrowException, OSError):
             source.remove()
@@ -76,12 +83,12 @@ def _later_name(file_number: int, start: int) -> str:
     return f"{file_number}-row-{start}.arrow"
 
 
-def _write(target: Location, table: pa.Table) -> None:
+def encode_table(table: pa.Table) -> bytes:
     sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with pa.ipc.new_file(sink, table.schema, options=options) as writer:
         writer.write_table(table)
-    target.write(sink.getvalue().to_pybytes())
+    return bytes(sink.getvalue())
 
 
-def _read(source: Location) -> pa.Table:
-    return pa.ipc.open_file(source.read() or b"", options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+def decode_table(data: bytes | None) -> pa.Table:
+    return pa.ipc.open_file(data or b"", options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()

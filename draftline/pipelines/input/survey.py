@@ -1,6 +1,7 @@
 """What a new job's input holds, and how that is cut into parts."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,15 +11,10 @@ from draftline.configs import DecodingConfig, InputConfig
 from draftline.errors import RefusedError
 from draftline.pipelines.input.decodings import DecodingExamples
 from draftline.pipelines.input.plan import Plan, PlannedFile, encode_schema
+from draftline.pipelines.input.rows import BATCH, SEEDS
 from draftline.pipelines.input.scan import FileScan, refuse_repeated_ids
 from draftline.pipelines.input.schema import ColumnTypes, add_types, input_schema, json_columns
-from draftline.prompts.columns import (
-    context_candidates,
-    find_column,
-    id_candidates,
-    missing_column,
-    prompt_candidates,
-)
+from draftline.prompts.columns import context_candidates, find_column, id_candidates, missing_column
 
 _CANDIDATES_PER_PART = 1000
 _SMALL_PART_ROWS = 8
@@ -42,6 +38,7 @@ class Survey:
     """Rows whose prompt column ends with an assistant turn."""
     warnings: list[str]
     scans: list[FileScan]
+    seed: int = 0
 
     def plan(self, widest: DecodingConfig, rows_per_part: int | None, actors: int) -> Plan:
         """Parts are as many rows as suit the usual row, and are cut short where larger rows would overfill one."""
@@ -51,45 +48,58 @@ class Survey:
             usual = np.median([np.median(scan.part_bytes(widest)) for scan in self.scans if scan.rows])
             # With room to spare, so that few parts need cutting.
             rows = min(_rows_per_part(total, actors, widest.n), max(1, int(0.8 * budget / max(1, usual))))
-        files = [
-            file.model_copy(update={"cuts": _cuts(scan.part_bytes(widest), rows, budget)})
-            for file, scan in zip(self.files, self.scans, strict=True)
-        ]
-        schema = encode_schema(self.schema)
-        size = int(sum(np.frombuffer(scan.sizes, np.float32).sum(dtype=np.float64) for scan in self.scans)) // total
+        size = sum(np.frombuffer(scan.sizes, np.float32).sum(dtype=np.float64) for scan in self.scans)
         return Plan(
-            rows_total=total, rows_per_part=rows, limit=self.limit, input_schema=schema, files=files, row_bytes=size
+            rows_total=total,
+            rows_per_part=rows,
+            limit=self.limit,
+            input_schema=encode_schema(self.schema),
+            files=list(self._cut_files(widest, rows, budget)),
+            row_bytes=int(size) // total,
+            seed=self.seed,
         )
 
+    def _cut_files(self, widest: DecodingConfig, rows_per_part: int, budget: int) -> Iterator[PlannedFile]:
+        """A large file is cut into parts of its own. Small ones share a part for as long as they fit in it whole."""
+        rows_left, bytes_left, of_requests = 0, 0.0, False
+        for file, scan in zip(self.files, self.scans, strict=True):
+            sizes, is_batch = scan.part_bytes(widest), file.format == BATCH
+            shares = 0 < file.rows <= rows_left and sizes.sum() <= bytes_left and is_batch == of_requests
+            if file.rows and not shares:
+                rows_left, bytes_left, of_requests = rows_per_part, budget, is_batch
+            rows_left, bytes_left = rows_left - file.rows, bytes_left - sizes.sum()
+            yield file.model_copy(update={"cuts": _cuts(sizes, rows_per_part, budget), "shares_part": bool(shares)})
 
-def survey_scans(scans: list[FileScan], config: InputConfig, limit: int | None) -> Survey:
+
+def survey_scans(scans: list[FileScan], config: InputConfig, limit: int | None, later_types: ColumnTypes) -> Survey:
+    """Refuses an input that cannot be used. `later_types` are those of the files past the limit."""
     total = sum(scan.rows for scan in scans)
     if not total:
         names = ", ".join(scan.file.name for scan in scans[:3])
-        raise RefusedError(f"the input holds no rows ({names}); check input.paths")
+        what = "no row that its job kept" if any(scan.file.is_part for scan in scans) else "no rows"
+        raise RefusedError(f"the input holds {what} ({names}); check input.paths")
     types: ColumnTypes = {}
-    for scan in scans:
-        add_types(types, scan.types)
+    for more in [*(scan.types for scan in scans), later_types]:
+        add_types(types, more)
     if not types:
         cause = next((scan.first_error for scan in scans if scan.first_error), "every record is empty")
         raise RefusedError(f"no input record can be read ({cause}); check the file and input.format")
-    batch_files = [scan.format == "openai-batch" for scan in scans if scan.rows]
     planned = [_planned(scan, config) for scan in scans]
     refuse_repeated_ids(scans, config)
 
     schema = input_schema(types)
     warnings = [note for scan in scans for note in scan.notes]
     warnings += [
-        f"{scan.unreadable:,} record(s) cannot be read and will be error rows, such as {scan.first_error}"
+        f"{scan.unreadable:,} record(s) cannot be used and will be error rows, such as {scan.first_error}"
         for scan in scans
         if scan.unreadable
     ]
     if len(warnings) > _MOST_NOTES:
         warnings[_MOST_NOTES:] = [f"and {len(warnings) - _MOST_NOTES:,} more such notes on the input's files"]
     warnings += [
-        f"no one Arrow type fits the column {name!r}, so input.{name} holds JSON text"
+        f"the column {name!r} holds JSON or values of mixed types, so the output has it as JSON text"
         for name in json_columns(schema)
-        if not (name == "body" and any(batch_files))
+        if not (name == "body" and any(scan.format == BATCH for scan in scans))
     ]
     examples = DecodingExamples()
     for scan in scans:
@@ -100,12 +110,11 @@ def survey_scans(scans: list[FileScan], config: InputConfig, limit: int | None) 
 
 def _planned(scan: FileScan, config: InputConfig) -> PlannedFile:
     columns = tuple(scan.types)
-    id_column = find_column(columns, id_candidates(config))
+    id_column = None if scan.format == SEEDS else find_column(columns, id_candidates(config))
     if config.id_column and columns and not id_column:
         what = f"{scan.file.name} has no column {config.id_column!r}"
         raise missing_column(what, list(columns), "correct input.id_column")
-    from_column = scan.format != "openai-batch"
-    prompt_column = find_column(columns, prompt_candidates(config)) if from_column else None
+    prompt_column = None if scan.format == BATCH else find_column(columns, scan.file.prompt_candidates(config))
     return PlannedFile(
         name=scan.file.name,
         format=scan.format,

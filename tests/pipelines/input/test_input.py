@@ -37,7 +37,7 @@ SAME_ROWS = {
     "bom.csv": CSV.encode("utf-8-sig"),
     "utf16.csv": CSV.encode("utf-16"),
     "utf16-no-bom.csv": CSV.encode("utf-16-be"),
-    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": CSV.replace("\n", "\r\n"),
     "old-mac.csv": CSV.replace("\n", "\r"),
     "semicolons.csv": SEMICOLONS,
     "hint.csv": "sep=;\n" + SEMICOLONS,
@@ -51,7 +51,7 @@ SAME_ROWS = {
     "spaces.csv": CSV.replace("id,prompt,", "id, prompt, ").replace(',"', ', "').replace('",', '", '),
     "empty-column.csv": CSV.replace("note\n", "note,\n").replace("NA\n", "NA,\n"),
     "joined.csv": CSV.replace("NA\n", "NA\n\ufeffid,prompt,note\n"),
-    "packed.csv.gz": gzip.compress(CSV.encode("cp1252")),
+    "packed.csv.gz": gzip.compress(CSV.encode()),
     "clean.jsonl": JSONL,
     "windows.jsonl": ("\n" + JSONL.replace("}\n", "}\r\n\r\n")).encode("utf-16"),
     "members.jsonl.gz": b"".join(gzip.compress(line.encode()) for line in JSONL.splitlines(True)),
@@ -62,7 +62,6 @@ SAME_ROWS = {
     "unpacked.jsonl.gz": JSONL,
     "utf32.csv": CSV.encode("utf-32"),
     "utf16.json": json.dumps(RECORDS, ensure_ascii=False).encode("utf-16-le"),
-    "last-comma.json": json.dumps(RECORDS)[:-1] + ",\n]\n",
     "lines.json": JSONL.encode("utf-8-sig"),
     "array.json": json.dumps(RECORDS, indent=2),
     "array.jsonl": json.dumps(RECORDS),
@@ -93,7 +92,7 @@ def test_one_column_keeps_its_commas_and_unquoted_tsv_its_quotes(bench):
         ("a.jsonl", '{"q": "x"}\n', "columns found are 'q'"),
         ("a.jsonl", "hello\n", "a.jsonl line 1: not valid JSON"),
         ("a.jsonl", "\n\n", "holds no rows"),
-        ("a.jsonl", bytes(range(256)), "a.jsonl is corrupt"),
+        ("a.jsonl", b"\x89PNG\0\0\0", "a.jsonl is corrupt"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode() * 50)[:-30], "a.jsonl.gz is corrupt"),
         ("a.jsonl.zst", zstd(JSONL)[:-8], "a.jsonl.zst is corrupt"),
         ("a.parquet", b"PAR1 cut short", "a.parquet is corrupt"),
@@ -105,7 +104,14 @@ def test_one_column_keeps_its_commas_and_unquoted_tsv_its_quotes(bench):
         ("a.json", '[{"prompt": "a"}] [{"prompt": "b"}]', "not a valid JSON array"),
         ("a.json", '[{"prompt": "a"}]]', "not a valid JSON array"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": oops}]', "a.json is not a valid JSON array: line 2"),
-        ("a.json", '[{"prompt": "a"}', "ends inside the array"),
+        ("a.json", '[{"prompt": "a"}', "where the text ends"),
+        ("a.json", '[{"prompt": "a"},\n]', "line 2: .* near .*}, ]"),
+        (
+            "a.csv",
+            "Our prompts\nprompt\nHello, world\n",
+            "'Our prompts' above 'prompt' in line 2; delete it if it is a title",
+        ),
+        ("a.csv", "Prompts, March\n\nprompt\na, b\nc\n", "'Prompts +March' above 'prompt' in line 3"),
         ("a.json", '{\n  "data": []\n}', "spread over several lines"),
         ("a.json", "[" * 100_000, "nested more than 100"),
         (
@@ -114,7 +120,7 @@ def test_one_column_keeps_its_commas_and_unquoted_tsv_its_quotes(bench):
             r"'1' \(a.jsonl line 1 and a.jsonl line 3",
         ),
     ],
-    ids=range(24),
+    ids=range(27),
 )
 def test_an_unusable_file_is_refused_by_name_and_cause(bench, name, data, message):
     with pytest.raises(RefusedError, match=message):
@@ -125,7 +131,7 @@ def test_an_unusable_file_is_refused_by_name_and_cause(bench, name, data, messag
 def test_a_record_over_the_limit_is_refused(bench, name):
     opening = {"a.jsonl.gz": b'{"prompt": "', "a.json.gz": b'[{"prompt": "', "a.csv.gz": b"prompt\n"}[name]
     with pytest.raises(RefusedError, match="over the limit of 16,777,216"):
-        read_bytes(bench, name, gzip.compress(opening + b"x" * (3 * MAX_RECORD_CHARACTERS), 1))
+        read_bytes(bench, name, gzip.compress(opening + b"x" * MAX_RECORD_CHARACTERS + b'x"}]', 1))
 
 
 def test_bad_records_become_errors_under_their_positional_ids(bench):
@@ -213,9 +219,12 @@ def test_parquet_keeps_its_types_across_row_groups_and_chunks(bench):
     assert read.inputs[2500] == {"id": 9000, "prompt": [1], "day": None, "kind": None, "extra": True}
 
 
-def test_a_large_json_array_crosses_the_reading_window(bench):
+def test_a_json_array_is_read_up_to_its_limit(bench, monkeypatch):
     records = [{"prompt": "é" * (number % 900 + 1), "n": number * 1.5} for number in range(3000)]
     assert read_bytes(bench, "a.json", json.dumps(records, indent=1)).inputs == records
+    monkeypatch.setattr("draftline.pipelines.input.readers.json_records.MAX_ARRAY_CHARACTERS", 1000)
+    with pytest.raises(RefusedError, match="limit of 1,000 characters for a JSON array; save it as JSON Lines"):
+        Read(bench)
 
 
 @pytest.mark.parametrize(
@@ -272,7 +281,7 @@ def test_templates(bench):
         "b/x",
         "input.template failed: 'topic' is undefined",
     ]
-    assert "unsafe" in Read(bench, input__template="{{ topic.__class__.__mro__ }}").prompts[0][1]
+    assert Read(bench, input__template="{{ topic.__class__.__mro__ }}").rows[0].error.code == "invalid_row"
     with pytest.raises(RefusedError, match="'topik', which is no column"):
         Read(bench, input__template="{{ topik }}")
     with pytest.raises(RefusedError, match="an expression that cannot work"):
@@ -295,7 +304,7 @@ def test_a_json_array_holds_what_pythons_own_writer_can(bench):
         {"prompt": "x" * (2**18 - 200) + "NaN" * 100, "score": math.nan},
     ]
     read = read_bytes(bench, "a.json", json.dumps(records, indent=1))
-    assert [row.origin for row in read.rows] == [f"a.json line {line}" for line in (2, 7, 10, 13)]
+    assert [row.origin for row in read.rows] == [f"a.json record {number}" for number in (1, 2, 3, 4)]
     assert [row.prompt for row in read.rows] == [records[0]["prompt"], None, None, records[3]["prompt"]]
     assert (read.inputs[0]["score"], read.inputs[0]["big"]) == (math.inf, str(2**70))
     assert math.isnan(read.inputs[3]["score"])
@@ -303,24 +312,33 @@ def test_a_json_array_holds_what_pythons_own_writer_can(bench):
 
 def test_a_bad_byte_fails_its_own_record_in_any_format(bench):
     (bench.input / "a.json").write_bytes(b'[{"prompt": "caf\xe9"}, {"prompt": "ok"}]')
-    read = read_bytes(bench, "b.csv", "prompt\nun café au lait\ndu thé vert\n".encode() + b"un caf\xe9 noir\n")
+    read = read_bytes(
+        bench,
+        "b.csv",
+        "prompt\nun café au lait\ndu thé vert\n".encode() + b"un caf\xe9 noir\n",
+        input__encoding="utf-8",
+    )
     assert [row.prompt for row in read.rows] == [None, "ok", "un café au lait", "du thé vert", None]
     assert all("input.encoding" in warning for warning in read.survey.warnings)
     assert len(read.survey.warnings) == 2
 
 
-def test_the_users_encoding_and_delimiter_win(bench):
-    prompt = "Jaké je dnes počasí v Brně?"
-    read = read_bytes(bench, "a.csv", f"id,prompt\n1,{prompt}\n".encode("cp1250"))
-    assert "input.encoding" in read.survey.warnings[0]
+def test_a_legacy_code_page_is_refused_until_it_is_named(bench):
+    prompt = "Přeložte to, prosím."
+    with pytest.raises(RefusedError, match=r"a.csv line 2 is not UTF-8.*input.encoding.*cp1250 reads '1;Přeložte"):
+        read_bytes(bench, "a.csv", f"id;prompt\r\n1;{prompt}\r\n".encode("cp1250"))
     read = Read(bench, input__encoding="windows-1250")
     assert (read.prompts, read.survey.warnings) == ([("1", prompt)], [])
+
+
+def test_the_users_delimiter_wins(bench):
     assert read_bytes(bench, "a.csv", "id~prompt\n1~a,b;c\n", input__delimiter="~").prompts == [("1", "a,b;c")]
 
 
-def test_an_accent_after_a_long_run_of_ascii_is_read(bench):
+def test_an_accent_after_a_long_run_of_ascii_is_noticed(bench):
     text = "prompt\n" + ("plain text " * 1000 + "\n") * 150 + "un café\n"
-    assert read_bytes(bench, "a.csv", text.encode("cp1252")).rows[-1].prompt == "un café"
+    with pytest.raises(RefusedError, match=r"line 152 is not UTF-8.*cp1252 reads 'un café'"):
+        read_bytes(bench, "a.csv", text.encode("cp1252"))
 
 
 def test_nan_is_null_to_a_template(bench):

@@ -3,9 +3,14 @@
 import hashlib
 import json
 import threading
+import uuid
+from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,7 +18,6 @@ import pytest
 from draftline import RefusedError
 from draftline.pipelines.input.source import Input
 from draftline.pipelines.store.locations import storage_refusals
-from tests.pipelines.inline import run_inline
 from tests.pipelines.input.reading import Read, read_bytes
 
 RECORDS = [{"id": number, "prompt": f"p{number}", "tags": ["a"] * (number % 3)} for number in range(1234)]
@@ -32,17 +36,71 @@ def test_arrow_files_and_streams(bench, writer, text):
 def test_a_saved_dataset_is_its_shards_and_nothing_else(bench):
     import datasets
 
-    splits = {"test": RECORDS[:34], "train": RECORDS[34:]}
+    splits = {"held_out": RECORDS[:34], "train": RECORDS[34:]}
     saved = datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
-    saved.save_to_disk(bench.input, num_shards={"test": 1, "train": 2})
-    datasets.load_from_disk(bench.input)["test"].map(lambda row: {"prompt": "cached"})
-    assert list(bench.input.glob("test/cache-*.arrow"))
-    read = Read(bench)
+    saved.save_to_disk(bench.input, num_shards={"held_out": 1, "train": 2})
+    datasets.load_from_disk(bench.input)["held_out"].map(lambda row: {"prompt": "cached"})
+    assert list(bench.input.glob("held_out/cache-*.arrow"))
+    with pytest.raises(RefusedError, match=r"several splits \(held_out, train\)"):
+        Read(bench)
+    read = Read(bench, input__paths=[f"{bench.input}/{name}" for name in splits])
     assert (read.inputs, read.skipped) == (RECORDS, [])
-    assert Read(bench, input__paths=f"{bench.input}/test").inputs == splits["test"]
+    assert Read(bench, input__paths=f"{bench.input}/held_out").inputs == splits["held_out"]
     (bench.input / "train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(RefusedError, match=r"data-00001-of-00002\.arrow, which is missing"):
-        Read(bench)
+        Read(bench, input__paths=f"{bench.input}/train")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.jsonl", "test.jsonl"),
+        ("train/a.jsonl", "test/a.jsonl"),
+        ("data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
+        ("split=train/a.jsonl", "split=test/a.jsonl"),
+        ("sums_Train.jsonl", "sums_test1.jsonl"),
+    ],
+)
+def test_several_splits_are_read_only_if_each_is_listed(bench, names):
+    for name in names:
+        (bench.input / name).parent.mkdir(exist_ok=True)
+        bench.write(name, [{"prompt": name}])
+    for whole in (bench.input, f"{bench.input}/**/*.jsonl"):
+        with pytest.raises(RefusedError, match=r"several splits \(test, train\); in input.paths"):
+            Read(bench, input__paths=whole)
+    assert tuple(row.prompt for row in Read(bench, input__paths=[bench.input / name for name in names]).rows) == names
+
+
+def test_one_split_and_words_that_only_contain_a_splits_name_are_read(bench):
+    for name in ("train-0", "train-1", "latest", "devices", "contest"):
+        bench.write(f"{name}.jsonl", [{"prompt": name}])
+    assert len(Read(bench).rows) == 5
+
+
+UUID = uuid.UUID("12345678-1234-5678-1234-567812345678")
+UNUSUAL_COLUMNS = {
+    "uuid": (pa.array([UUID.bytes], pa.uuid()), "x", "upper(x)", str(UUID)),
+    "json": (pa.array(['{"a": [1, "b"]}'], pa.json_()), "x.a[1]", "x->>'$.a[1]'", "b"),
+    "tensor": (pa.FixedShapeTensorArray.from_numpy_ndarray(np.float16([[[1, 2.5]]])), "x[1]", "x[2]", "2.5"),
+    "string_view": (pa.array([["a", "b"]], pa.list_(pa.string_view())), "x[1]", "x[2]", "b"),
+    "list_view": (pa.array([["a", "b"]], pa.list_view(pa.string())), "x[1]", "x->>'$[1]'", "b"),
+    "float16": (pa.array(np.float16([0.5])), "x", "x * 1", "0.5"),
+    "decimal256": (pa.array([Decimal("1.50")], pa.decimal256(16, 2)), "x", "x * 1", "1.50"),
+    "wide decimal": (pa.array([10**45], pa.decimal256(50, 0)), "x", "x", str(10**45)),
+}
+
+
+@pytest.mark.parametrize("kind", UNUSUAL_COLUMNS)
+def test_unusual_parquet_types_work_in_templates_and_expressions(bench, kind):
+    column, in_jinja, in_sql, expected = UNUSUAL_COLUMNS[kind]
+    pq.write_table(pa.table({"x": column}), bench.input / "a.parquet")
+    bench.write("b.jsonl", [{"other": 1}])
+    read = Read(bench, input__template="{{ " + in_jinja + " }}")
+    assert read.rows[0].prompt == expected
+    output = pa.table({"input": pa.concat_arrays([part.inputs for part in read.parts])})
+    pq.write_table(pa.concat_tables([output.schema.empty_table(), output]), pa.BufferOutputStream())
+    values = duckdb.from_arrow(output).select("input.x AS x").select(f"CAST({in_sql} AS TEXT)").fetchall()
+    assert values == [(expected,), (None,)]
 
 
 def test_partition_folders_are_columns(bench):
@@ -105,16 +163,53 @@ def test_sharegpt_is_read_and_final_assistant_turns_are_counted(bench):
     assert read.survey.final_assistants == 4
 
 
-@pytest.mark.parametrize(("n", "ids"), [(1, ["a", "b"]), (2, ["a/0", "b/0", "b/1"])])
-def test_a_jobs_output_is_an_input(bench, monkeypatch, n, ids):
-    run_inline(monkeypatch)
-    bench.write("a.jsonl", [{"id": "a", "prompt": "x"}, {"id": "b", "prompt": "y", "decoding": {"n": n}}])
-    bench.run(output__rows_per_part=1)
-    first, bench.output = bench.output, bench.folder / "second"
-    assert Read(bench, input__paths=first).prompts == list(zip(ids, ["a/0", "b/0", "b/1"], strict=False))
-    assert Read(bench, limit=1, input__paths=first).rows[0].id == ids[0]
-    bench.run(input__paths=first)
-    assert [row["id"] for row in bench.rows()] == ids
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+def write_part(folder, number, rows):
+    folder.mkdir(exist_ok=True)
+    types = {"id": pa.string(), "index": pa.int32(), "error_code": pa.string()}
+    table = pa.Table.from_pylist(rows)
+    table = table.cast(pa.schema((field.name, types.get(field.name, field.type)) for field in table.schema))
+    pq.write_table(table.replace_schema_metadata({"draftline": "{}"}), folder / f"part-{number:06d}.parquet")
+
+
+def candidate(row_id, index=0, finish_reason="stop", **more):
+    reply = {"text": f"<think>hm</think>\n{row_id}{index}", "content": f"{row_id}{index}"}
+    error = "invalid_row" if finish_reason == "error" else None
+    return {"id": row_id, "index": index, **reply, "finish_reason": finish_reason, "error_code": error, **more}
+
+
+@pytest.mark.parametrize("has_content", [True, False])
+def test_a_plain_jobs_output_gives_the_content_of_its_whole_replies(bench, has_content):
+    rows = [candidate("a"), candidate("b", 0, "length"), candidate("c", 0, "error"), candidate("d")]
+    write_part(bench.input, 0, [{k: v for k, v in row.items() if has_content or k != "content"} for row in rows])
+    read = Read(bench)
+    assert read.prompts == [("a", "a0"), ("d", "d0")]
+    assert read.rows[1].origin == "part-000000.parquet row 4"
+    assert Read(bench, input__prompt_column="text").rows[0].prompt == "<think>hm</think>\na0"
+
+
+def test_a_steps_output_gives_its_kept_candidates_under_ids_of_their_own(bench):
+    write_part(bench.input, 0, [candidate("a", kept=False)])
+    with pytest.raises(RefusedError, match="no row that its job kept"):
+        Read(bench)
+    write_part(bench.input, 1, [candidate("b", kept=True)])
+    write_part(bench.input, 2, [candidate("c", index, kept=index % 2 == 1) for index in range(2400)])
+    expected = [("b/0", "b0"), *((f"c/{index}", f"c{index}") for index in range(1, 2400, 2))]
+    assert Read(bench).prompts == expected
+    assert Read(bench, limit=1).prompts == expected[:1]
+
+
+def test_stored_outputs_of_formats_1_and_2_are_inputs(bench):
+    plain = pq.read_table(FIXTURES / "format-1/out").to_pylist()
+    read = Read(bench, input__paths=FIXTURES / "format-1/out")
+    assert [row.prompt for row in read.rows] == [row["text"] for row in plain if row["finish_reason"] == "stop"] != []
+    step = pq.read_table(FIXTURES / "format-2/out/solve").to_pylist()
+    read = Read(bench, input__paths=FIXTURES / "format-2/out/solve")
+    assert read.prompts == [(f"{row['id']}/{row['index']}", row["content"]) for row in step if row["kept"]] != []
+    with pytest.raises(RefusedError, match=r"several steps \(again, solve\)"):
+        Read(bench, input__paths=FIXTURES / "format-2/out")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -122,6 +217,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         commits, path = self.server.commits, unquote(urlsplit(self.path).path)
+        if commits.get("faults") and (status := commits["faults"].pop(0)):
+            return self.reply(status, b"{}")
         _, found, rest = path.partition("/datasets/me/data")
         route, revision, below = [*rest.strip("/").split("/", 2), "", ""][:3]
         commit = list(commits)[-1] if revision in ("", "main") else revision
@@ -194,17 +291,26 @@ def test_a_dataset_on_the_hub_is_read_at_one_commit(bench, hub):
     assert before.digest() != after.digest()
 
 
-def test_a_job_resumes_at_its_commit_after_the_dataset_has_changed(bench, hub, monkeypatch):
-    run_inline(monkeypatch)
-    settings = {"input__paths": "hf://datasets/me/data", "output__rows_per_part": 1}
+def test_a_job_resumes_at_its_commit_after_the_dataset_has_changed(bench, hub):
     hub["1" * 40] = {"data/a.csv": b"prompt\na\nb\n"}
-    bench.run(**settings)
-    bench.parts()[1].unlink()
+    begun = Read(bench, input__paths="hf://datasets/me/data")
     hub["2" * 40] = {"data/a.csv": b"prompt\nc\nd\n"}
-    bench.run(**settings)
-    assert [row["input"]["prompt"] for row in bench.rows()] == ["a", "b"]
-    with pytest.raises(RefusedError, match=r"a\.csv has changed"):
-        bench.run(**settings | {"input__paths": f"hf://datasets/me/data@{'2' * 40}"})
+    assert not list(Input.find(begun.config.input, None, begun.source.config).changes(begun.plan, None))
+    moved = bench.config(input__paths=f"hf://datasets/me/data@{'2' * 40}").input
+    changes = Input.find(moved, None, begun.source.config).changes(begun.plan, None)
+    assert list(changes) == ["the input file a.csv has changed"]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_passing_fault_of_any_request_to_the_hub_is_waited_out(bench, hub, monkeypatch, status):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    parquet = pa.BufferOutputStream()
+    pq.write_table(pa.table({"id": ["a"], "prompt": [str(status)]}), parquet)
+    faults = hub["faults"] = [status, None] * 100  # every request fails once
+    hub[str(status // 100) * 40] = {"data/a.parquet": parquet.getvalue().to_pybytes()}
+    read = Read(bench, input__paths="hf://datasets/me/data")
+    assert (read.prompts, read.staging.names()) == ([("a", str(status))], [])
+    assert len(faults) < 190
 
 
 @pytest.mark.parametrize(

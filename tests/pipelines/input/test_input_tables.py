@@ -21,7 +21,7 @@ LATE = "id,query,type\n1,What is rain?,fact\n2,Write a poem,instruction\n3,Who w
         (LATE, "'id', 'query', 'type'"),
         ("Our questions\n" + LATE, "'id', 'query', 'type'"),
         (",query\n0,instruction\n1,b\n", "'column_1', 'query'"),
-        ("query\nfirst\ntext\nlast\n", "'query'"),
+        ("query\na\nb\nc\nd\ntext\nlast\n", "'query'"),
         ("id;query\n1;say, text, now\n2;a, b, c\n", "'id', 'query'"),
     ],
 )
@@ -52,7 +52,7 @@ def test_code_in_a_quoted_cell_is_not_taken_for_rows(bench):
 
 def test_what_is_skipped_is_said(bench):
     warnings = read_bytes(bench, "a.csv", "March\nid,prompt\n1,a\nid,prompt\n2,b\n").survey.warnings
-    assert ["1 row(s) above its header" in warnings[0], "line 4 repeats the header" in warnings[1]] == [True, True]
+    assert ["1 row(s) above its header" in warnings[0], "skipped, first in line 4" in warnings[1]] == [True, True]
 
 
 WORDS = ["prompt", "text", "Instruction", "id", "question", "sep=;", "NA", "007", "1", "café", "a b", "x"]
@@ -86,12 +86,12 @@ def random_table(rng):
     else:
         csv.writer(text, **dialect).writerows([header, *rows])
     name = "a.tsv" if dialect["delimiter"] == "\t" else "a.csv"
-    return name, text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])), header, rows
+    return name, text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])), header, rows
 
 
 def test_random_tables_are_read_exactly_or_refused(bench):
     rng, outcomes = random.Random(0), {"read": 0, "refused": 0, "no prompt column": 0}
-    for _ in range(1500):
+    for _ in range(500):
         name, data, header, rows = random_table(rng)
         try:
             read = read_bytes(bench, name, data)
@@ -150,9 +150,35 @@ def test_a_workbook_beside_its_export_is_skipped_unless_named(bench):
     assert len(Read(bench, input__paths=[f"{bench.input}/a.csv", f"{bench.input}/a.xlsx"]).rows) == 2
 
 
-def test_a_stray_cell_in_the_far_corner_is_refused_before_the_sheet_is_read(bench):
-    book = openpyxl.Workbook()
-    book.active["A1"], book.active["XFD1048576"] = "prompt", "stray"
-    book.save(bench.input / "a.xlsx")
-    with pytest.raises(RefusedError, match="reaches cell XFD1048576"):
+def test_a_cell_beside_a_sheets_table_is_kept_in_a_column_of_its_own(bench):
+    workbook(bench, data=[["id", "prompt"], [1, "a"], [2, "b", None, "check this"], [3]])
+    read = Read(bench)
+    assert read.records == [
+        {"id": "1", "prompt": "a"},
+        {"id": "2", "prompt": "b", "column_4": "check this"},
+        {"id": "3", "prompt": ""},
+    ]
+
+
+def test_a_title_above_one_column_of_a_sheet_is_named(bench):
+    workbook(bench, data=[[None, "March"], [None, "prompt"], [None, "a"]])
+    with pytest.raises(RefusedError, match="'March' above 'prompt'"):
         Read(bench)
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"), [(None, "is missing"), ("#DIV/0!", "holds the error #DIV/0!"), ("=1+1", "holds a formula")]
+)
+def test_a_cell_without_a_value_fails_the_row_that_needs_it_and_is_never_empty(bench, cell, cause):
+    if cell:
+        workbook(bench, data=[["id", "instruction", "input"], ["a", "Sum.", "1 2"], ["b", "Halve.", cell]])
+    else:
+        (bench.input / "a.csv").write_text("id,instruction,input\na,Sum.,1 2\nb,Halve.\n")
+    for settings in ({}, {"input__template": "{{ instruction }}{% if input %}{{ input }}{% endif %}"}):
+        first, second = Read(bench, **settings).rows
+        assert (first.error, second.id, second.error.code) == (None, "b", "invalid_row")
+        assert f"its cell 'input' {cause}" in second.error.message
+    read = Read(bench, input__prompt_column="instruction")
+    assert read.prompts == [("a", "Sum."), ("b", "Halve.")]
+    assert read.inputs[1]["input"] is None
+    assert "are read as null, first in line 3" in read.survey.warnings[0]

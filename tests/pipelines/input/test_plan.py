@@ -1,6 +1,7 @@
 """Chunks and parts bounded in bytes, the choice of a backend, and the preview."""
 
 import itertools
+import json
 import random
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from draftline.pipelines.driver.preview import preview_job
 from draftline.pipelines.input import chunks
 from draftline.pipelines.input import survey as planning
+from draftline.pipelines.input.plan import Plan
 from draftline.pipelines.input.staging import read_staged
 from draftline.pipelines.store.locations import StorageError
 from tests.pipelines.input.reading import Read
@@ -38,6 +40,65 @@ def test_chunks_and_parts_are_bounded_in_bytes_and_hold_every_row_once(bench, mo
     with pytest.raises(StorageError, match="missing or damaged"):
         read_staged(staging, 0, 1000, 1000)
     assert "0-1.arrow" not in staging.names()  # so that the next run stages the file again
+
+
+def test_tiny_files_share_parts_but_batch_requests_and_large_files_do_not(bench):
+    request = {"url": "/v1/completions", "body": {"prompt": "x"}}
+    for number, rows in enumerate([2, 0, 2, 1, 3, 7, 1]):
+        bench.write(f"{number}.jsonl", [{"prompt" if number % 2 else "text": f"{number}.{at}"} for at in range(rows)])
+    bench.write("7.jsonl", [request | {"custom_id": "a"}])
+    bench.write("8.jsonl", [request | {"custom_id": "b"}])
+    read = Read(bench, output__rows_per_part=5)
+    units = list(read.plan.units())
+    assert [unit.rows for unit in units] == [5, 3, 5, 2, 1, 2]
+    assert [read.plan.has_batch_requests(unit) for unit in units] == [False] * 5 + [True]
+    assert [row.prompt for row in read.rows[:5]] == ["0.0", "0.1", "2.0", "2.1", "3.0"]
+    assert [row.id for row in read.rows[:5]] == ["0.jsonl:1", "0.jsonl:2", "2.jsonl:1", "2.jsonl:2", "3.jsonl:1"]
+
+    (Path(read.staging.path) / "2-0.arrow").unlink()
+    read.source.stage_again(read.plan, units[:1], read.staging)
+    assert read.reader.read(units[0]).records() == read.records[:5]
+    assert read.source.first_rows(read.plan, 6).records() == read.records[:6]
+
+
+def test_a_plan_that_an_earlier_release_stored_gives_each_file_its_own_parts():
+    stored = json.loads((Path(__file__).parents[2] / "fixtures/format-1-alpaca/out/_manifest.json").read_text())
+    assert list(Plan.model_validate(stored["plan"]).units()) == [(0, 0, 0, 2), (1, 0, 2, 2), (2, 1, 0, 1)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_columns_and_rows_are_the_same_under_any_limit_and_size_of_part(bench, seed):
+    rng = random.Random(seed)
+    values = [4, 2.5, None, "a", [1], {"k": 1}, {"j": "x"}]
+    kinds = {name: rng.sample(values, 2) for name in ("a", "b", "c", "id", "messages")}
+    for number in range(3):
+        rows = [{name: rng.choice(each) for name, each in kinds.items() if rng.random() < 0.2} for _ in range(4)]
+        rows = [row | {"prompt": "x"} | ({"id": rng.random()} if "id" in row else {}) for row in rows]
+        bench.write(f"{number}.jsonl", rows)
+    pq.write_table(pa.table({"prompt": ["y"], "d": [1]}), bench.input / "3.parquet")
+    whole = Read(bench)
+    for limit in (1, 4, 5, 12):
+        read = Read(bench, limit=limit, output__rows_per_part=rng.randint(1, 9))
+        assert read.survey.schema.equals(whole.survey.schema, check_metadata=True)
+        assert (read.inputs, read.prompts) == (whole.inputs[:limit], whole.prompts[:limit])
+        assert json.dumps(read.records) == json.dumps(whole.records[:limit])
+
+
+def test_looking_past_the_limit_has_an_end_and_ignores_faults(bench, monkeypatch):
+    monkeypatch.setattr("draftline.pipelines.input.scan._LOOKAHEAD_ROWS", 1000)
+    bench.write("a.jsonl", [{"prompt": "x", "n": 1}] * 1500 + [{"prompt": "x", "n": "late"}])
+    (bench.input / "b.parquet").write_bytes(b"PAR1 cut short")
+    assert Read(bench, limit=1).survey.schema.field("n").type == pa.int64()
+    assert Read(bench, limit=1000).survey.schema.field("n").type == pa.string()
+
+
+def test_records_keep_their_own_values_whatever_other_rows_hold(bench):
+    records = [
+        {"prompt": "a", "answer": 4, "meta": {"level": 1}},
+        {"prompt": "b", "answer": 2.5, "meta": {"tone": "dry"}},
+    ]
+    bench.write("a.jsonl", records)
+    assert json.dumps(Read(bench).records) == json.dumps(records)
 
 
 def test_a_part_is_small_where_its_output_would_be_large(bench):

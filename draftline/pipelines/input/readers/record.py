@@ -10,12 +10,12 @@ MAX_RECORD_CHARACTERS = 16 * 2**20
 MAX_NESTING = 100
 TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
 ENCODING_REMEDY = "set input.encoding to the file's encoding, or save it as UTF-8"
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class Record(NamedTuple):
-    """A record's columns and their JSON text, or why it has none."""
+    """A record's columns and their JSON text, and why it cannot be used, if so."""
 
     line: int
     values: dict[str, Any] | None = None
@@ -36,18 +36,12 @@ def checked_record(line: int, value: Any, text: str) -> Record:
 
 def is_unicode(text: str) -> bool:
     """False if decoding left a bad byte in `text`, or it holds half a surrogate pair."""
-    return text.isascii() or not _SURROGATE.search(text)
+    return text.isascii() or not SURROGATE.search(text)
 
 
-def too_large(name: str, line: int) -> RefusedError:
-    return RefusedError(
-        f"{name} line {line} is over the limit of {MAX_RECORD_CHARACTERS:,} characters for one record; "
-        "split it, or check input.format"
-    )
-
-
-def not_text(name: str) -> RefusedError:
-    return RefusedError(f"{name} is corrupt or is not a text file; replace it, leave it out, or set input.encoding")
+def too_large(place: str) -> RefusedError:
+    limit = f"the limit of {MAX_RECORD_CHARACTERS:,} characters for one record"
+    return RefusedError(f"{place} is over {limit}; split it, or check input.format")
 
 
 def _is_too_deep(value: Any, levels: int) -> bool:

@@ -1,0 +1,57 @@
+"""Another job's output as input: the candidates that it kept, with their `content` as the prompt."""
+
+import contextlib
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from draftline.pipelines.store.locations import Location
+
+_FOOTER_BYTES = 2**16
+_UNFINISHED = pa.array(["length", "max_turns", "error"])
+
+
+def find_parts(locations: Iterable[Location]) -> dict[Location, bool]:
+    """Those that are a job's parts, each with whether any row of that job has several candidates."""
+    folders = defaultdict(list)
+    for location in locations:
+        if re.search(r"/part-\d{6,}\.parquet$", location.path):
+            folders[posixpath.dirname(location.path)].append(location)
+    found: dict[Location, bool] = {}
+    for parts in folders.values():
+        if _greatest_index(parts[0]) is not None:
+            found |= dict.fromkeys(parts, any(map(_greatest_index, parts)))
+    return found
+
+
+def is_kept(batch: pa.RecordBatch) -> pa.Array:
+    """A step says which it kept. Of a plain job's candidates, those that are whole count."""
+    if "kept" in batch.schema.names:
+        return batch["kept"].fill_null(False)
+    return pc.and_not(batch["error_code"].is_null(), pc.is_in(batch["finish_reason"], _UNFINISHED))
+
+
+def with_content(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Format 1 stored only `text`, with any reasoning at its start."""
+    if "content" in batch.schema.names:
+        return batch
+    return batch.append_column("content", pc.replace_substring_regex(batch["text"], r"(?s)^.*</think>\s*", ""))
+
+
+def _greatest_index(part: Location) -> int | None:
+    """From the part's footer. None for a file that is not ours, or is damaged and will be refused when it is read."""
+    tail = part.read(-_FOOTER_BYTES) or b""
+    if int.from_bytes(tail[-8:-4], "little") + 8 > len(tail):  # the footer's length
+        tail = part.read() or b""
+    with contextlib.suppress(pa.ArrowException, OSError, ValueError, TypeError):
+        footer = pq.read_metadata(pa.BufferReader(tail))
+        if b"draftline" in footer.metadata:
+            index = footer.schema.names.index("index")
+            groups = map(footer.row_group, range(footer.num_row_groups))
+            return max((group.column(index).statistics.max for group in groups if group.num_rows), default=0)
+    return None
