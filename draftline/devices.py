@@ -1,10 +1,11 @@
-"""The device that a model runs on: moving values to it, and how many threads a CPU gets."""
+"""The device that a model runs on: which GPU, how many CPU threads, and moving values there."""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,23 @@ def upload(values: NDArray[np.generic] | Sequence[int], device: torch.device) ->
     host = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
     tensor = torch.from_numpy(host)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def gpu_index(device: str) -> int:
+    """The GPU that a value of `engine.device` means: its own number, or else PyTorch's current one."""
+    if index := device.partition(":")[2]:
+        return int(index)
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # asking would start CUDA
+
+
+def current_gpu(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes `device` PyTorch's current GPU for a block, if it is one."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def cpu_name() -> str:
+    """The vector instructions that PyTorch's kernels use here, as in "cpu avx2"."""
+    return f"cpu {torch.backends.cpu.get_cpu_capability().lower()}"
 
 
 def cpu_threads() -> int:

@@ -1,7 +1,7 @@
 """A GPU for machines that have none."""
 
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -93,7 +93,7 @@ def pretend_gpu(memory=64 << 20):
         mock.patch.multiple(
             torch.cuda,
             device_count=lambda: 1,
-            set_device=mock.DEFAULT,
+            device=nullcontext,
             get_device_capability=lambda _: (9, 0),
             mem_get_info=lambda _: (memory - gpu.allocated(), memory),
             memory_allocated=gpu.allocated,

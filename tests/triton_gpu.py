@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from tests.engines import DEVICE
-from tests.pretend_gpu import pretend_gpu
+from tests.pretend_gpu import GPU, pretend_gpu
 
 REAL = DEVICE.type == "cuda"
 _for_life = ExitStack()
@@ -129,11 +129,16 @@ class Recorder(TorchDispatchMode):
         return [(operation.name, list(map(described, operation.arguments))) for operation in self.operations]
 
 
+class PretendStream(NamedTuple):
+    device: torch.device
+
+
 class PretendGraph:
     """Like a CUDA graph, it repeats the captured operations on the same memory, with none of the Python around them."""
 
     @contextmanager
-    def capture(self, **options):
+    def capture(self, *, stream, **options):
+        assert stream.device == GPU
         with count_waits() as waits, Recorder() as recorder:
             yield
         assert not waits, "the host cannot wait for the GPU during a capture"
@@ -171,7 +176,12 @@ def _start_interpreter():
     np.seterr(all="ignore")
     _mend_interpreter()
     _pretend = _for_life.enter_context(pretend_gpu())
-    graphs = {"CUDAGraph": PretendGraph, "graph": PretendGraph.capture, "graph_pool_handle": object}
+    graphs = {
+        "CUDAGraph": PretendGraph,
+        "graph": PretendGraph.capture,
+        "graph_pool_handle": object,
+        "Stream": PretendStream,
+    }
     _for_life.enter_context(mock.patch.multiple(torch.cuda, **graphs))
     _for_life.enter_context(mock.patch("draftline.engine.native.loading._time_step", return_value=1.0))  # slow here
 

@@ -34,7 +34,8 @@ class EngineConfig(Section):
     device: str = "auto"
     kv_cache_gib: PositiveFloat | None = None
     max_sequences: PositiveInt = 256
-    reproducible: bool = True
+    reproducible: bool | Literal["auto"] = "auto"
+    """`auto` keeps the promise where the engine can, and says where it cannot. `true` is kept or refused."""
     cuda_graphs: bool = False
     vllm_args: dict[str, Any] = Field(default_factory=dict)
 

@@ -23,6 +23,10 @@ def check_decoding(decoding: DecodingConfig, checkpoint: Checkpoint) -> None:
     grammar_of(decoding)
 
 
+def numerical_error() -> RowError:
+    return RowError("numerical_error", "the model's logits are not numbers; try model.dtype: float32")
+
+
 class RequestChecker:
     """An engine's checks and grammars. The slow part can be done ahead, on another thread."""
 

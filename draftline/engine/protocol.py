@@ -12,6 +12,18 @@ class Engine(Protocol):
     grammar, so that `add` is quick, or raises `RowError`.
     """
 
+    @property
+    def kernel_path(self) -> str:
+        """What about the device and kernels can change a row's bits, such as "native cuda sm90 triton bfloat16"."""
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its output may have together. It is `model.max_length` if that is set."""
+
+    @property
+    def reproducible(self) -> bool:
+        """Whether a row is independent of its batch. A fall back from the GPU's kernels can make it false."""
+
     def add(self, request: Request) -> None:
         """Queue a request, or raise `RowError` if it can never run here."""
 

@@ -28,6 +28,7 @@ class EngineThread:
     """
 
     def __init__(self, build: Callable[[], Engine]) -> None:
+        self._engine: Engine
         self.failure: EngineDeadError | None = None
         self._stats: dict[str, float] = {}
         self._listeners: dict[Request, Listener] = {}
@@ -40,6 +41,18 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, args=(build, started), name="engine", daemon=True)
         self._thread.start()
         started.result()
+
+    @property
+    def kernel_path(self) -> str:
+        return self._engine.kernel_path
+
+    @property
+    def context_length(self) -> int:
+        return self._engine.context_length
+
+    @property
+    def reproducible(self) -> bool:
+        return self._engine.reproducible
 
     def submit(self, request: Request, listener: Listener) -> None:
         """Add a request. `listener` is called on the engine's thread, so it must be quick and must not raise."""
@@ -92,7 +105,7 @@ class EngineThread:
 
     def _run(self, build: Callable[[], Engine], started: Future[None]) -> None:
         try:
-            engine = build()
+            engine = self._engine = build()
             self._stats = engine.stats()
             self._prepare = getattr(engine, "prepare", None)
         except BaseException as error:

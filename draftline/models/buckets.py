@@ -60,11 +60,13 @@ class Buckets:
     def capture(self) -> None:
         """Capture every bucket, while the cache is still unused. Raises, and keeps none, if a replay is wrong."""
         pool, replays = torch.cuda.graph_pool_handle(), {}
+        # PyTorch's default stream for captures is on whichever GPU captured first in this process.
+        stream = torch.cuda.Stream(self._decoder.kernels.device)
         for size in reversed(self.sizes):  # the smaller ones then fit in the memory that the largest took
             padded = self._load(self._trial(1), size)
             self._run(padded)  # kernels are compiled at their first launch, which a capture does not allow
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 self._run(padded)
 
             trial = self._trial(size)

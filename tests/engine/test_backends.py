@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.engine import backends
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
+from draftline.engine.vllm.engine import turn_to_start
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 
@@ -61,8 +63,10 @@ def test_the_device_is_pinned_and_a_missing_gpu_never_means_the_cpu(choose, monk
         backends.require_device(planned.engine.device)
 
 
-def test_vllm_takes_float16_on_a_gpu_without_bfloat16(choose):
-    assert choose(bfloat16=False).dtype == "float16"
+def test_vllm_chooses_the_dtype_on_a_gpu_without_bfloat16(choose):
+    """It refuses Gemma in float16, so we must not ask for that."""
+    chosen = choose(bfloat16=False)
+    assert engine_arguments(chosen.settings, chosen.checkpoint, on_gpu=True)["dtype"] == "auto"
     assert choose(bfloat16=False, model={"dtype": "float32"}).dtype == "float32"
 
 
@@ -209,3 +213,71 @@ def test_int8_is_the_native_engines_alone_and_computes_in_bfloat16(choose):
     assert (chosen.backend, chosen.dtype) == ("native", "bfloat16")
     with pytest.raises(RefusedError, match=r"vLLM does not support model\.quantization: int8"):
         choose(model={"quantization": "int8"}, backend="vllm")
+
+
+def test_a_written_reproducible_sends_auto_to_native_and_is_refused_where_it_cannot_be_kept(choose):
+    chosen = choose(reproducible=True)
+    assert (chosen.backend, chosen.reproducible) == ("native", True)
+    assert "engine.reproducible: true" in chosen.reason
+    for impossible in (
+        {"backend": "vllm"},
+        {"gpus": 2},
+        {"bfloat16": False},
+        {"on_gpu": False, "model": {"dtype": "float16"}},
+    ):
+        with pytest.raises(RefusedError, match=r"engine\.reproducible"):
+            choose(reproducible=True, **impossible)
+
+
+@pytest.mark.parametrize(
+    ("options", "obstacle"),
+    [
+        ({"on_gpu": False}, None),
+        ({"installed": False}, None),
+        ({}, "on vLLM"),
+        ({"installed": False, "reproducible": False}, "with engine.reproducible: false"),
+        ({"installed": False, "bfloat16": False}, "on a GPU of compute capability below 8.0"),
+        ({"on_gpu": False, "model": {"dtype": "float16"}}, "with model.dtype: float16 on a CPU"),
+    ],
+)
+def test_the_plan_says_where_there_is_no_promise_and_an_actor_reaches_the_same(choose, options, obstacle):
+    planned = choose(**options)
+    assert planned.reproducible == (obstacle is None)
+    assert planned.reason.partition("promise does not hold ")[2] == (obstacle or "")
+    stored = EngineSettings.parse(planned.settings.model_dump(mode="json"))
+    again = backends.resolve(stored, hardware=backends.Hardware(planned.on_gpu, options.get("bfloat16", True)))
+    assert (again.settings, again.reproducible) == (planned.settings, planned.reproducible)
+    assert again.settings.engine.reproducible is not True
+
+
+def test_a_fingerprint_follows_only_the_engine_keys_that_change_the_output(choose):
+    def fingerprint(**options):
+        return backends.fingerprint(choose(**options).settings)
+
+    assert fingerprint() == fingerprint(max_sequences=3, vllm_args={"enforce_eager": True})
+    changed = fingerprint(vllm_args={"kv_cache_dtype": "fp8"}).items() - fingerprint().items()
+    assert changed == {("engine.vllm_args.kv_cache_dtype", "fp8")}
+    native = fingerprint(backend="native")
+    assert native == fingerprint(backend="native", reproducible=True, vllm_args={"kv_cache_dtype": "fp8"})
+    assert native == fingerprint(on_gpu=False, reproducible=False) != fingerprint(backend="native", reproducible=False)
+
+
+def test_vllm_engines_on_one_gpu_start_in_turn(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def turn(gpu, share=0.5):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu)
+        return turn_to_start(EngineSettings.parse({"model": {"name": tiny()}, "memory_share": share}))
+
+    def start(own):
+        with own:
+            order.append("neighbour")
+
+    order, neighbour = [], threading.Thread(target=start, args=[turn("0")])
+    with turn("0"):
+        neighbour.start()
+        neighbour.join(0.2)
+        with turn("1"), turn("0", share=1):
+            order.append("first")
+    neighbour.join()
+    assert order == ["first", "neighbour"]

@@ -1,4 +1,4 @@
-"""Callers share the seats, the pool and the prefill budget, and no row changes for it."""
+"""Callers share max_sequences, the pool and the prefill budget, and no row changes for it."""
 
 import random
 from dataclasses import replace
@@ -50,7 +50,7 @@ CROWDS = {
 @pytest.mark.parametrize(
     ("architecture", "pool"),
     [("llama", {}), ("llama", {"pages": 14}), ("qwen3_5", {"slots": 5})],
-    ids=["seats", "pages", "slots"],
+    ids=["sequences", "pages", "slots"],
 )
 def test_a_newcomer_runs_at_once_however_full_the_engine_is(tiny, architecture, pool, crowd):
     engine, heavy, results = make_engine(tiny(architecture), sequences=16, **pool), CROWDS[crowd](), {}
@@ -65,7 +65,7 @@ def test_a_newcomer_runs_at_once_however_full_the_engine_is(tiny, architecture, 
     finish_and_compare(tiny(architecture), engine, [*heavy, small], results)
 
 
-def test_two_heavy_callers_advance_equally_within_the_seats(tiny):
+def test_two_heavy_callers_advance_equally_within_max_sequences(tiny):
     engine = make_engine(tiny(), sequences=16)
     for caller in "ab":
         engine.add(replace(asked_by(caller, tokens(5), n=16, **LONG), stream=True))

@@ -287,6 +287,24 @@ def test_the_start_up_check_passes_sound_kernels(dtype, int8):
     assert (type(chosen).__name__, warned) == ("TritonKernels", []), warned
 
 
+@on_gpu
+def test_the_start_up_check_runs_its_reference_without_tf32_and_leaves_the_programs_choice():
+    seen = []
+
+    def noting(*operands, real=Kernels.delta_net):
+        seen.append(torch.backends.cuda.matmul.fp32_precision)
+        return real(*operands)
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        with mock.patch.object(Kernels, "delta_net", noting):
+            assert start_up(torch.float32, LAYERS[1:])[1] == []
+        assert (set(seen), torch.get_float32_matmul_precision()) == ({"ieee"}, "high")
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 FAULTS = {
     "no window": (
         "attention.paged_attention",

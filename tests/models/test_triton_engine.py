@@ -10,6 +10,7 @@ import torch
 
 from draftline import LLM
 from draftline.configs import EngineSettings
+from draftline.engine.native import sizing
 from draftline.engine.native.loading import load_decoder
 from draftline.models.batch import Batch, Span
 from draftline.models.buckets import Buckets
@@ -119,6 +120,24 @@ def test_replayed_graphs_give_the_bits_of_eager_passes(family, folder):
         with mock.patch.object(Decoder, "forward", side_effect=AssertionError("an eager pass")):
             assert bits(llm.generate(prompts, prompt_lookup_num_tokens=2, **decoding)) == bits(expected)
         assert llm.stats()["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5"])
+@on_gpu
+def test_the_memory_that_graphs_keep_is_measured_and_left_out_of_the_cache(family, folder):
+    engine = {"device": "cuda", "max_sequences": 2, "cuda_graphs": True}
+    values = {"model": {"name": folder, "dtype": "float32", "max_length": 64}, "speculation": {"method": "off"}}
+    settings = EngineSettings.parse({**values, "engine": engine})
+    with NO_START_UP_CHECK:
+        _, decoder = load_decoder(settings)
+    with mock.patch.object(Buckets, "capture"):
+        buffers = sizing.measure_graphs(decoder, settings)
+    with (
+        mock.patch.object(sizing, "measure_workspace", return_value=0),
+        mock.patch.object(sizing, "gpu_cache_bytes", return_value=1 << 20) as budget,
+    ):
+        assert sizing.sized_runner(decoder, None, settings).buckets
+    assert budget.call_args.kwargs["workspace"] > buffers
 
 
 @pytest.mark.parametrize("family", ["llama"])

@@ -3,20 +3,18 @@
 from draftline.configs import EngineSettings
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.families import parse_architecture
-from draftline.models.head_files import read_head_config
-from draftline.models.weights import check_weights
+from draftline.models.support import check_supported
 
 
 def check_native(settings: EngineSettings) -> None:
     if settings.gpus > 1:
         raise RefusedError("the native engine uses one GPU per actor; set gpus_per_actor: 1 or engine.backend: vllm")
-    checkpoint = Checkpoint.open(settings.model)
-    architecture = parse_architecture(checkpoint.text_config)
-    check_weights(checkpoint)
+    has_mtp = check_supported(Checkpoint.open(settings.model))
     if settings.model.mtp_head is not None:
+        from draftline.models.head_files import read_head_config  # imports PyTorch
+
         read_head_config(settings.model.mtp_head)
-    elif settings.speculation.method == "mtp" and not architecture.mtp_layers:
+    elif settings.speculation.method == "mtp" and not has_mtp:
         raise RefusedError(
             f"speculation.method is mtp, but {settings.model.name} has no MTP head; "
             "train one with `draftline train-head` and set model.mtp_head"

@@ -17,7 +17,7 @@ from draftline.engine.native.block_manager import BlockManager
 from draftline.engine.native.drafters.economics import StepCost
 from draftline.engine.native.drafters.mtp import MtpDrafter
 from draftline.engine.native.drafters.speculator import DecodeRow, Speculator
-from draftline.engine.native.picking.picker import Picker
+from draftline.engine.native.picking.picker import Picker, has_invariant_sampler
 from draftline.engine.native.scheduler import Scheduler, TokenChunk
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ from draftline.models.runner import ForwardPass, ModelRunner
 
 _COUNTERS = ("steps", "prompt_tokens", "generated_tokens", "drafted_tokens", "accepted_tokens", "verified_steps")
 # On a CPU a step's time grows with its sequences, so one caller's hundreds would slow each token of the others.
-_CPU_SHARED_SEATS = 64
+_CPU_SEQUENCES_PER_CALLER = 64
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,18 @@ class NativeEngine:
         self._runner = runner = parts.runner
         self._picker = Picker(runner.logits, runner.decoder.architecture.vocab_size, runner.device)
         self._checker = RequestChecker(parts.checkpoint)
+        kernels, invariant_sampler = runner.decoder.kernels, has_invariant_sampler(runner.device)
+        self.kernel_path = f"native {kernels.describe()}{'' if invariant_sampler else ' pytorch-sampler'}"
+        self.context_length = runner.decoder.max_length
+        self.reproducible = kernels.reproducible and invariant_sampler
         self.reset()
 
     def reset(self) -> None:
         """Back to how it was when loaded: no requests, cached prefixes, counts or acceptance statistics."""
         parts = self._parts
         self._blocks = BlockManager(parts.runner.cache)
-        shared_seats = _CPU_SHARED_SEATS if parts.runner.device.type == "cpu" else parts.max_sequences
-        self._scheduler = Scheduler(self._blocks, parts.max_sequences, parts.prefill_tokens, shared_seats)
+        per_caller = _CPU_SEQUENCES_PER_CALLER if parts.runner.device.type == "cpu" else parts.max_sequences
+        self._scheduler = Scheduler(self._blocks, parts.max_sequences, parts.prefill_tokens, per_caller)
         mtp = MtpDrafter(parts.runner, parts.cost) if parts.runner.head and parts.cost else None
         self._speculator = Speculator(parts.speculation, parts.cost, mtp)
         self._counts = Counter(dict.fromkeys(_COUNTERS, 0))
@@ -104,7 +108,8 @@ class NativeEngine:
         }
 
     def close(self) -> None:
-        self.__dict__.clear()
+        for name in [name for name in vars(self) if name.startswith("_")]:  # all that holds memory
+            delattr(self, name)
         torch.cuda.empty_cache()
 
     def _step(self) -> list[Update]:

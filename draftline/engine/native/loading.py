@@ -7,9 +7,10 @@ import torch
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.decoding.types import Request
+from draftline.devices import current_gpu, gpu_index
 from draftline.engine.native.drafters.economics import StepCost
 from draftline.engine.native.engine import EngineParts, NativeEngine
-from draftline.engine.native.picking.picker import sampler_for
+from draftline.engine.native.picking.picker import has_invariant_sampler, sampler_for
 from draftline.engine.native.sizing import PREFILL_TOKENS, sized_runner
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
@@ -17,13 +18,13 @@ from draftline.models.decoder import Decoder
 from draftline.models.families import parse_architecture
 from draftline.models.head_files import load_head
 from draftline.models.kernels import select_kernels
-from draftline.models.kernels.cuda import warn_on_failure
 from draftline.models.runner import ModelRunner
 from draftline.models.weights import Weights
 
 
 def load_engine(settings: EngineSettings) -> NativeEngine:
-    engine = NativeEngine(prepare_parts(settings, *load_decoder(settings)))
+    with current_gpu(_device(settings.engine.device)):
+        engine = NativeEngine(prepare_parts(settings, *load_decoder(settings)))
     # Kernels are compiled on first use. That belongs to loading, not to the first caller's request.
     engine.add(Request("", [0, 0], DecodingConfig(max_tokens=3, ignore_eos=True, prompt_lookup_num_tokens=1)))
     while engine.busy:
@@ -37,6 +38,11 @@ def load_decoder(settings: EngineSettings) -> tuple[Checkpoint, Decoder]:
     checkpoint = Checkpoint.open(settings.model, weights=True)
     architecture = parse_architecture(checkpoint.text_config)
     kernels = select_kernels(_device(settings.engine.device), settings, architecture)
+    if settings.engine.reproducible is True and not (kernels.reproducible and has_invariant_sampler(kernels.device)):
+        raise RefusedError(
+            f"engine.reproducible is true, but on {kernels.device} only PyTorch's kernels can run, with which a row "
+            "can depend on its batch; mend the cause that the warning names, or set engine.reproducible: auto"
+        )
     try:
         return checkpoint, Decoder(architecture, Weights.open(checkpoint), kernels, checkpoint.max_length)
     except torch.OutOfMemoryError:
@@ -51,17 +57,11 @@ def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Dec
     if method == "mtp" and head is None:
         raise RefusedError(f"{checkpoint.model.name} holds no mtp.* weights; train a head and set model.mtp_head")
     cost = None if method == "off" else StepCost(lambda tokens: _time_step(decoder, tokens), decoder.max_length)
-    runner = sized_runner(decoder, head, settings)
-    if runner.buckets:
-        buckets, runner.buckets = runner.buckets, None
-        with warn_on_failure("CUDA graphs cannot be used, so each step's kernels will be launched one by one"):
-            buckets.capture()
-            runner.buckets = buckets
     return EngineParts(
         checkpoint,
         speculation=settings.speculation,
         cost=cost,
-        runner=runner,
+        runner=sized_runner(decoder, head, settings),
         max_sequences=settings.engine.max_sequences,
         prefill_tokens=PREFILL_TOKENS[decoder.kernels.device.type],
     )
@@ -70,12 +70,11 @@ def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Dec
 def _device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = torch.device("cuda" if name == "auto" else name).index or 0
+    index = gpu_index(name)
     if index >= torch.cuda.device_count():
         raise RefusedError(
             f"engine.device is {name}, but PyTorch sees {torch.cuda.device_count()} GPUs; use cpu or auto"
         )
-    torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 

@@ -1,7 +1,7 @@
 """Decides what runs in a step.
 
-Sequences stand in one line, in which callers take turns and each caller's rows keep their order. The front of the line
-gets the seats, and the back is preempted when the pool is full.
+Sequences are put in order of priority: callers take turns, and each caller's rows keep their order. The first
+`max_sequences` of them run, and the last are preempted when the pool is full.
 """
 
 from collections.abc import Hashable
@@ -37,11 +37,11 @@ class TokenChunk:
         return Span(tokens, self.start, self.allocation.block_table, max(self.allocation.slot, 0), len(drafts))
 
 
-class _Place(NamedTuple):
-    """A sequence in the line."""
+class _Entry(NamedTuple):
+    """A sequence in the order of priority."""
 
     rank: int
-    """How many seats its caller fills ahead of it."""
+    """How many of its caller's sequences come before it."""
     strategy: Strategy
     sequence: Sequence
 
@@ -51,9 +51,9 @@ class _PrefillBudget:
     for a long one. Long ones go in order, so that each can reuse the prefix of the one before.
     """
 
-    def __init__(self, tokens: int, starting: list[_Place]) -> None:
+    def __init__(self, tokens: int, starting: list[_Entry]) -> None:
         self._left = tokens
-        firsts = (place.sequence for place in starting if place.rank == 0)
+        firsts = (entry.sequence for entry in starting if entry.rank == 0)
         self._short = {sequence for sequence in firsts if len(sequence.tokens) <= tokens // 2}
         self._kept = min(sum(len(sequence.tokens) for sequence in self._short), tokens // 2)
 
@@ -67,10 +67,10 @@ class _PrefillBudget:
 
 
 class Scheduler:
-    """The first sequence in line may take the whole pool, so every step makes progress or fails that one request."""
+    """The first sequence may take the whole pool, so every step makes progress or fails that one request."""
 
-    def __init__(self, blocks: BlockManager, max_sequences: int, prefill_tokens: int, shared_seats: int) -> None:
-        """`shared_seats` is the most that one caller fills while there are others."""
+    def __init__(self, blocks: BlockManager, max_sequences: int, prefill_tokens: int, per_caller: int) -> None:
+        """`per_caller` is the most sequences that one caller runs while there are others."""
         self.running: dict[Request, Strategy] = {}
         self.waiting: dict[Request, Strategy] = {}
         self.preemptions = 0
@@ -79,7 +79,7 @@ class Scheduler:
         self._blocks = blocks
         self._max_sequences = max_sequences
         self._prefill_tokens = prefill_tokens
-        self._shared_seats = shared_seats
+        self._per_caller = per_caller
 
     def add(self, strategy: Strategy) -> None:
         request = strategy.request
@@ -106,26 +106,28 @@ class Scheduler:
 
     def schedule(self) -> list[TokenChunk]:
         """The step's chunks, with their cache reserved. If there are none, see `stuck`."""
-        line = self._line()
-        each = self._shared_seats if len(self._by_caller) > 1 else self._max_sequences
-        seated = [place for place in line if place.rank < each and not place.sequence.parked][: self._max_sequences]
-        victims = [place for place in line if place.sequence in self._blocks.allocations]  # taken from the end
-        starting = [place for place in seated if place.sequence not in self._blocks.allocations]
+        ranked = self._by_priority()
+        limit = self._per_caller if len(self._by_caller) > 1 else self._max_sequences
+        admitted = [entry for entry in ranked if entry.rank < limit and not entry.sequence.parked][
+            : self._max_sequences
+        ]
+        victims = [entry for entry in ranked if entry.sequence in self._blocks.allocations]  # taken from the end
+        starting = [entry for entry in admitted if entry.sequence not in self._blocks.allocations]
         self._make_room(starting, victims)
         budget = _PrefillBudget(self._prefill_tokens, starting)
         chunks: list[TokenChunk] = []
-        if self._continue_running(seated, victims, budget, chunks):
+        if self._continue_running(admitted, victims, budget, chunks):
             self._start_waiting(starting, budget, chunks)
-        return chunks or self._run_alone(seated[0], victims)
+        return chunks or self._run_alone(admitted[0], victims)
 
     def stuck(self) -> tuple[Strategy, RowError]:
         """After an empty schedule: the request that does not fit even alone, and its error."""
-        first = next(place for place in self._line() if not place.sequence.parked)
+        first = next(entry for entry in self._by_priority() if not entry.sequence.parked)
         return first.strategy, self._too_large(len(first.sequence.tokens))
 
-    def _line(self) -> list[_Place]:
-        """Of each caller, the rows that would fill the seats if it had them all."""
-        line: list[_Place] = []
+    def _by_priority(self) -> list[_Entry]:
+        """The sequences that each caller would run if it were alone, in order of priority."""
+        ranked: list[_Entry] = []
         for strategies in self._by_caller.values():
             filled = 0
             for strategy in strategies.values():
@@ -135,39 +137,39 @@ class Scheduler:
                 if len(sequences) > 1:
                     sequences = sorted(sequences, key=attrgetter("parked"))
                 for rank, sequence in enumerate(sequences, filled):
-                    line.append(_Place(rank, strategy, sequence))
+                    ranked.append(_Entry(rank, strategy, sequence))
                 filled += width
-        return sorted(line, key=attrgetter("rank"))  # stable, so the older caller wins a tie
+        return sorted(ranked, key=attrgetter("rank"))  # stable, so the older caller wins a tie
 
     def _continue_running(
-        self, seated: list[_Place], victims: list[_Place], budget: _PrefillBudget, chunks: list[TokenChunk]
+        self, admitted: list[_Entry], victims: list[_Entry], budget: _PrefillBudget, chunks: list[TokenChunk]
     ) -> bool:
         """Schedule the sequences that are in the cache. False if the pool ran out."""
-        blocks, roomy = self._blocks, True
-        for place in seated:
-            sequence = place.sequence
+        blocks, has_room = self._blocks, True
+        for entry in admitted:
+            sequence = entry.sequence
             allocation = blocks.allocations.get(sequence)
             if allocation is None or (allocation.length < len(sequence.tokens) - 1 and budget.available(sequence) <= 0):
                 continue
             while not blocks.reserve(sequence, len(sequence.tokens)):
-                if victims[-1] is place:
+                if victims[-1] is entry:
                     return False
                 self._preempt(victims.pop())
-                roomy = False
-            chunks.append(self._chunk(place, budget, decoding=allocation.length == len(sequence.tokens) - 1))
-        return roomy
+                has_room = False
+            chunks.append(self._chunk(entry, budget, decoding=allocation.length == len(sequence.tokens) - 1))
+        return has_room
 
-    def _start_waiting(self, starting: list[_Place], budget: _PrefillBudget, chunks: list[TokenChunk]) -> None:
+    def _start_waiting(self, starting: list[_Entry], budget: _PrefillBudget, chunks: list[TokenChunk]) -> None:
         """Schedule new and preempted sequences, until one does not fit."""
-        for place in starting:
-            _, strategy, sequence = place
+        for entry in starting:
+            _, strategy, sequence = entry
             if budget.available(sequence) <= 0:
                 continue
             if not self._blocks.start(sequence, strategy.first_wanted(sequence), _headroom(len(chunks), strategy)):
                 return
-            chunks.append(self._chunk(place, budget))
+            chunks.append(self._chunk(entry, budget))
 
-    def _make_room(self, starting: list[_Place], victims: list[_Place]) -> None:
+    def _make_room(self, starting: list[_Entry], victims: list[_Entry]) -> None:
         """Preempt what ranks behind the sequences that wait, so that no caller keeps a full pool to itself."""
         blocks, pages = self._blocks, 0
         for slots, (rank, strategy, sequence) in enumerate(starting, 1):
@@ -178,10 +180,10 @@ class Scheduler:
                     break
                 self._preempt(victims.pop())
 
-    def _run_alone(self, place: _Place, victims: list[_Place]) -> list[TokenChunk]:
-        """Nothing could run, so the first in line takes what it needs from any other."""
-        blocks, (_, strategy, sequence) = self._blocks, place
-        others = [victim for victim in victims if victim is not place]
+    def _run_alone(self, entry: _Entry, victims: list[_Entry]) -> list[TokenChunk]:
+        """Nothing could run, so the first sequence takes what it needs from any other."""
+        blocks, (_, strategy, sequence) = self._blocks, entry
+        others = [victim for victim in victims if victim is not entry]
         while not (
             blocks.reserve(sequence, len(sequence.tokens))
             if sequence in blocks.allocations
@@ -190,10 +192,10 @@ class Scheduler:
             if not others:
                 return []
             self._preempt(others.pop())
-        return [self._chunk(place, _PrefillBudget(self._prefill_tokens, []))]
+        return [self._chunk(entry, _PrefillBudget(self._prefill_tokens, []))]
 
-    def _chunk(self, place: _Place, budget: _PrefillBudget, *, decoding: bool = False) -> TokenChunk:
-        _, strategy, sequence = place
+    def _chunk(self, entry: _Entry, budget: _PrefillBudget, *, decoding: bool = False) -> TokenChunk:
+        _, strategy, sequence = entry
         allocation, end = self._blocks.allocations[sequence], len(sequence.tokens)
         if not decoding:
             end = min(end, allocation.length + budget.available(sequence))
@@ -208,7 +210,7 @@ class Scheduler:
             strategy.counts["prompt_tokens"] = strategy.prompt_length
         return TokenChunk(strategy, sequence, allocation, allocation.length, end)
 
-    def _preempt(self, victim: _Place) -> None:
+    def _preempt(self, victim: _Entry) -> None:
         """It is recomputed later."""
         self._blocks.release(victim.sequence)
         self.preemptions += 1

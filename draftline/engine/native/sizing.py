@@ -1,6 +1,7 @@
 """How many pages and recurrent-state slots the KV cache gets."""
 
 from array import array
+from contextlib import suppress
 
 import psutil
 import torch
@@ -14,6 +15,7 @@ from draftline.errors import RefusedError
 from draftline.models.batch import Span
 from draftline.models.buckets import MOST_TOKENS
 from draftline.models.decoder import Decoder
+from draftline.models.kernels.cuda import warn_on_failure
 from draftline.models.mtp import MtpHead
 from draftline.models.runner import ModelRunner, cache_layout
 
@@ -36,20 +38,24 @@ def sized_runner(decoder: Decoder, head: MtpHead | None, settings: EngineSetting
         raise RefusedError(
             f"the cache has {budget / _GIB:.2g} GiB but needs over {needed:.2g}; raise engine.kv_cache_gib"
         )
-    graphs = config.cuda_graphs and decoder.kernels.capturable
-    bucket_tokens = min(config.max_sequences * (1 + _most_drafts(settings)), MOST_TOKENS) if graphs else 0
     try:
-        return ModelRunner(decoder, head, pages, slots, bucket_tokens)
+        runner = ModelRunner(decoder, head, pages, slots, _bucket_tokens(decoder, settings))
     except (OSError, torch.OutOfMemoryError):
         raise RefusedError(
             f"there is no room for a cache of {budget / _GIB:.3g} GiB; lower engine.kv_cache_gib"
         ) from None
+    if runner.buckets:
+        buckets, runner.buckets = runner.buckets, None
+        with warn_on_failure("CUDA graphs cannot be used, so each step's kernels will be launched one by one"):
+            buckets.capture()
+            runner.buckets = buckets
+    return runner
 
 
 def gpu_cache_bytes(*, total: int, free: int, held: int, share: float, workspace: int) -> int:
     """What is left of an engine's `share` of a GPU on which it already has `held` bytes, its weights.
 
-    A tenth stays free, for the allocator's fragments, the CUDA context and graphs.
+    A tenth stays free, for the allocator's fragments and the CUDA context. `workspace` includes any graphs.
     """
     room = min(int(total * share) - held, free)
     budget = room * 9 // 10 - workspace
@@ -87,6 +93,28 @@ def measure_workspace(decoder: Decoder, head: MtpHead | None, settings: EngineSe
     return torch.cuda.max_memory_allocated(device) - before
 
 
+def measure_graphs(decoder: Decoder, settings: EngineSettings) -> int:
+    """The GPU memory that CUDA graphs keep for themselves, found by capturing them over the smallest cache."""
+    device, tokens = decoder.kernels.device, _bucket_tokens(decoder, settings)
+    if not tokens:
+        return 0
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(device)  # unlike the GPU's free memory, it leaves out other processes
+    buckets = ModelRunner(decoder, None, pages=1, slots=0, bucket_tokens=tokens).buckets
+    assert buckets
+    with suppress(Exception):  # the capture over the real cache then fails too, and says why
+        buckets.capture()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device) - before
+
+
+def _bucket_tokens(decoder: Decoder, settings: EngineSettings) -> int:
+    """The size of the largest step that is replayed as a graph. 0 without graphs."""
+    if not (settings.engine.cuda_graphs and decoder.kernels.capturable):
+        return 0
+    return min(settings.engine.max_sequences * (1 + _most_drafts(settings)), MOST_TOKENS)
+
+
 def _most_drafts(settings: EngineSettings) -> int:
     return 0 if settings.speculation.method == "off" else most_drafts(settings.speculation)
 
@@ -96,7 +124,7 @@ def _default_budget(decoder: Decoder, head: MtpHead | None, settings: EngineSett
     if device.type == "cpu":
         return min(_CPU_CACHE_BYTES, int(psutil.virtual_memory().available) // 3)
     try:
-        workspace = measure_workspace(decoder, head, settings)
+        workspace = measure_workspace(decoder, head, settings) + measure_graphs(decoder, settings)
     except torch.OutOfMemoryError:
         raise RefusedError(
             f"the weights leave too little of {device} for a step; lower engine.max_sequences, or use a larger GPU"

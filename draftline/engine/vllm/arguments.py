@@ -8,6 +8,11 @@ from draftline.models.checkpoint import Checkpoint
 
 FIT_CONTEXT = -1
 """As `max_model_len`: the model's whole context, or as much of it as the cache can hold."""
+OUTPUT_ARGUMENTS = (
+    *("quantization", "quantization_config", "hf_overrides", "disable_sliding_window"),
+    *("kv_cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
+)
+"""The `vllm_args` that change what the model computes. The others only tune how."""
 _GIB = 2**30
 _CPU_CACHE_GIB = 4  # left alone, vLLM claims nearly all of the machine's memory
 _CPU_BLOCK_SIZE = 32  # its default of 128 shares few prefixes
@@ -30,6 +35,7 @@ def engine_arguments(settings: EngineSettings, checkpoint: Checkpoint, *, on_gpu
     engine = settings.engine
     arguments: dict[str, Any] = {
         "model": str(checkpoint.folder),
+        "tokenizer": str(checkpoint.tokenizer_folder),
         "dtype": settings.model.dtype,
         "max_model_len": checkpoint.max_length if settings.model.max_length else FIT_CONTEXT,
         "max_num_seqs": engine.max_sequences,
@@ -48,8 +54,6 @@ def engine_arguments(settings: EngineSettings, checkpoint: Checkpoint, *, on_gpu
     if adapter := checkpoint.adapter:
         rank = next((rank for rank in _LORA_RANKS if rank >= adapter.rank), adapter.rank)
         arguments |= {"enable_lora": True, "max_lora_rank": rank}
-        if (adapter.folder / "tokenizer.json").is_file():
-            arguments["tokenizer"] = str(adapter.folder)
     if not on_gpu:
         arguments["block_size"] = _CPU_BLOCK_SIZE
     elif settings.memory_share < 1:

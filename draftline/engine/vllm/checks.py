@@ -39,6 +39,8 @@ def vllm_gaps(settings: EngineSettings, decodings: Iterable[DecodingConfig], *, 
 
 def _engine_gaps(settings: EngineSettings) -> Iterator[str]:
     method = settings.speculation.method
+    if settings.engine.reproducible is True:
+        yield "engine.reproducible: true"
     if settings.model.quantization == "int8":
         yield "model.quantization: int8 (it has engine.vllm_args.quantization)"
     if settings.model.mtp_head and method in ("auto", "mtp"):
@@ -74,7 +76,7 @@ def decoding_gaps(settings: EngineSettings, decoding: DecodingConfig, *, on_gpu:
         yield "speculation on CPU at a temperature above 0"
     lookup_length = speculation.get("num_speculative_tokens") if speculation.get("method") == "ngram" else None
     if decoding.prompt_lookup_num_tokens not in (None, lookup_length):
-        yield "prompt_lookup_num_tokens for single rows (set it under speculation)"
+        yield "prompt_lookup_num_tokens for single rows or calls (set speculation.method: lookup)"
 
 
 def _ships_mtp_head(model: ModelConfig) -> bool:

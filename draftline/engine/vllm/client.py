@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from vllm import EngineArgs, LLMEngine, SamplingParams, envs
+from vllm import EngineArgs, LLMEngine, SamplingParams, __version__, envs
 from vllm.config import StructuredOutputsConfig
 from vllm.config.logging import LoggingConfig
 from vllm.exceptions import VLLMClientError
@@ -21,6 +21,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from draftline.devices import cpu_name
 from draftline.engine.vllm.arguments import FIT_CONTEXT
 from draftline.engine.vllm.causes import Causes
 from draftline.engine.vllm.rows import Output, Scored
@@ -44,6 +45,12 @@ class Client:
         if self._adapter:
             self._load_adapter()
         self.max_length = min(int(self._engine.model_config.max_model_len), checkpoint.max_length)
+        if checkpoint.model.max_length and self.max_length < checkpoint.max_length:
+            self.close()
+            raise RefusedError(
+                f"model.max_length is {checkpoint.max_length:,}, but engine.vllm_args.max_model_len leaves a context "
+                f"of {self.max_length:,} tokens; remove one of them"
+            )
         if arguments["max_model_len"] == FIT_CONTEXT and self.max_length < checkpoint.max_length:
             warnings.warn(
                 f"vLLM has room for a context of {self.max_length:,} tokens, not the model's "
@@ -51,6 +58,9 @@ class Client:
                 "set model.max_length to choose the limit",
                 stacklevel=1,
             )
+        self.dtype = str(self._engine.model_config.dtype).removeprefix("torch.")
+        self.version = __version__
+        self.device = _device_name(on_gpu, arguments.get("device_ids", [0])[0])
         self.pages = int(self._engine.vllm_config.cache_config.num_gpu_blocks)
 
     def submit(self, key: str, submission: Submission) -> None:
@@ -127,6 +137,12 @@ def _start(arguments: dict[str, Any], recorder: Any, causes: Causes) -> Any:
     except Exception as error:
         cause = causes.first() or f"{type(error).__name__}: {error}"
         raise DraftlineError(f"vLLM did not start: {cause} (VLLM_LOGGING_LEVEL=INFO shows more)") from error
+
+
+def _device_name(on_gpu: bool, index: int) -> str:
+    """vLLM asks the driver, where PyTorch would take memory on the GPU for this process."""
+    capability = current_platform.get_device_capability(index) if on_gpu else None
+    return f"cuda sm{capability.to_int()}" if capability else cpu_name()
 
 
 def _cause(error: Exception) -> str:

@@ -2,37 +2,71 @@
 
 import itertools
 import os
+import tempfile
 from collections import Counter, defaultdict
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.decoding.types import Delta, Request, Result, Update
-from draftline.devices import cpu_threads
+from draftline.devices import cpu_threads, gpu_index
 from draftline.engine.checks import RequestChecker
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
-from draftline.engine.vllm.checks import vllm_gaps
+from draftline.engine.vllm.checks import decoding_gaps
 from draftline.engine.vllm.rows import Guide, Output, SampledTrack, Track, Tracks
 from draftline.engine.vllm.sampling import constraint_of
 from draftline.errors import RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 
 
+def turn_to_start(settings: EngineSettings) -> AbstractContextManager[Any]:
+    """Makes the engines that share a GPU start one at a time.
+
+    vLLM sizes its cache by how much the GPU's free memory falls while it loads, so it would count a neighbour's too.
+    """
+    if settings.memory_share == 1:
+        return nullcontext()
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace("/", "-")  # Ray names each actor's GPU here
+    return FileLock(Path(tempfile.gettempdir(), f"draftline-{os.getuid()}-gpu-{gpu}.lock"))
+
+
 class VllmEngine:
     def __init__(self, settings: EngineSettings, *, on_gpu: bool) -> None:
         self._settings, self._on_gpu = settings, on_gpu
         self._checkpoint = Checkpoint.open(settings.model, weights=True)
+        if on_gpu:  # vLLM's own processes would not know this one's current GPU
+            engine = settings.engine.model_copy(update={"device": f"cuda:{gpu_index(settings.engine.device)}"})
+            settings = settings.model_copy(update={"engine": engine})
         arguments = engine_arguments(settings, self._checkpoint, on_gpu=on_gpu)
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         for name, value in default_environment(on_gpu=on_gpu, threads=cpu_threads()).items():
             os.environ.setdefault(name, value)
         from draftline.engine.vllm.client import Client  # vLLM reads some of the environment as it is imported
 
-        self._client = Client(arguments, self._checkpoint, on_gpu=on_gpu)
         self._checker = RequestChecker(self._checkpoint)
         self._keys = map(str, itertools.count())
         self._rows: dict[Request, Tracks] = {}
         self._in_flight: dict[str, Track] = {}
         self._counters: Counter[str] = Counter(prompt_tokens=0, cached_prompt_tokens=0, generated_tokens=0)
-        self._warm_up()
+        with turn_to_start(settings):
+            self._client = Client(arguments, self._checkpoint, on_gpu=on_gpu)
+            self._warm_up()
+
+    @property
+    def kernel_path(self) -> str:
+        client, gpus = self._client, self._settings.gpus
+        return f"vllm {client.version} {client.device} {client.dtype}{f' on {gpus} GPUs' if gpus > 1 else ''}"
+
+    @property
+    def context_length(self) -> int:
+        return self._client.max_length
+
+    @property
+    def reproducible(self) -> bool:
+        return False
 
     def prepare(self, request: Request) -> None:
         self._checker.prepare(request)
@@ -105,7 +139,7 @@ class VllmEngine:
             counters.subtract(counters.copy())
 
     def _check(self, request: Request) -> None:
-        gaps = vllm_gaps(self._settings, [request.decoding], on_gpu=self._on_gpu)
+        gaps = list(decoding_gaps(self._settings, request.decoding, on_gpu=self._on_gpu))
         if request.logits_processor or request.stop_condition:
             gaps.append("logits_processor or stop_condition")
         if gaps:

@@ -1,5 +1,6 @@
 """A request's candidates, built from vLLM's tokens by the rules that the native engine follows."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from draftline.decoding.matcher import Matcher
 from draftline.decoding.sequence import Pick, compact_top
 from draftline.decoding.stops import Stops, TextStream
 from draftline.decoding.types import Candidate, Delta, FinishReason, Request, Result
+from draftline.engine.checks import numerical_error
 from draftline.engine.vllm.sampling import Submission, knows_sampling_logprobs, to_sample, to_score
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
@@ -71,6 +73,8 @@ class Track:
         )
 
     def _picks(self, positions: list[Scored]) -> list[Pick]:
+        if any(math.isnan(position.logprob) for position in positions):  # vLLM samples token 0, and reports no error
+            raise numerical_error()
         greedy = self.request.decoding.temperature == 0
         return [
             Pick(token, logprob, 0.0 if greedy else logprob, *compact_top(best, scores))

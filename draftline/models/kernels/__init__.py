@@ -13,7 +13,7 @@ def select_kernels(device: torch.device, settings: EngineSettings, architecture:
     if device.type == "cuda":
         from draftline.models.kernels.cuda import checked_kernels
 
-        return checked_kernels(device, dtype, architecture, int8, settings.engine.reproducible)
+        return checked_kernels(device, dtype, architecture, int8, settings.engine.reproducible is not False)
     if dtype != torch.float16:
         from draftline.models.kernels.cpu.kernels import CpuKernels
 

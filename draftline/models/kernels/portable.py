@@ -4,14 +4,14 @@ T counts a batch's tokens.
 """
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftline.devices import upload
+from draftline.devices import cpu_name, current_gpu, upload
 from draftline.models.architecture import AttentionSpec
 from draftline.models.batch import Batch
 from draftline.models.kernels.matrices import DenseMatrix, ExpertMatrices, Int8Matrix, Matrix, SeparateExperts
@@ -24,6 +24,8 @@ _COPY_BYTES = 256 << 20
 class Kernels:
     capturable = False
     """Whether a pass leaves the values of its batch to the device, so that a CUDA graph can replay it."""
+    reproducible = False
+    """Whether a token's bits are independent of its batch."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 32, int8: bool = False) -> None:
         self.device = device
@@ -33,9 +35,21 @@ class Kernels:
         self.page_size = page_size
         self.int8 = int8
 
+    def describe(self) -> str:
+        """What decides a token's bits: the kind of device, the kernels and the precision."""
+        return f"{self._implementation()} {str(self.cache_dtype).removeprefix('torch.')}{' int8' if self.int8 else ''}"
+
+    def _implementation(self) -> str:
+        return f"{self._device_name()} pytorch"
+
+    def _device_name(self) -> str:
+        if self.device.type != "cuda":
+            return cpu_name()
+        return "cuda sm{}{}".format(*torch.cuda.get_device_capability(self.device))
+
     def stepping(self) -> AbstractContextManager[None]:
         """The context in which an engine's step runs."""
-        return nullcontext()
+        return current_gpu(self.device)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
         """Prepare a matrix [outputs, inputs], given in the checkpoint's dtype. An `exact` one is never quantised."""

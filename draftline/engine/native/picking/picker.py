@@ -16,6 +16,7 @@ from draftline.decoding.processors import apply_processors, has_processors
 from draftline.decoding.query import Kind, Query
 from draftline.decoding.sequence import compact_top
 from draftline.devices import upload
+from draftline.engine.checks import numerical_error
 from draftline.errors import RowError
 from draftline.models.kernels.cuda import require_triton_target, warn_on_failure
 
@@ -29,6 +30,11 @@ def sampler_for(device: torch.device) -> ModuleType:
     from draftline.engine.native.picking import cpu_sampler
 
     return cpu_sampler
+
+
+def has_invariant_sampler(device: torch.device) -> bool:
+    """False after a fall back to PyTorch's, with which a row can depend on its batch."""
+    return sampler_for(device) is not sampler
 
 
 @cache
@@ -120,6 +126,6 @@ def _record(
     query.tokens, query.logprobs, query.processed_logprobs = tokens, logprobs, processed
     query.top = compact_top(top_tokens[:top], top_logprobs[:top]) if top else ()
     if math.isnan(logprobs[0]):
-        query.error = RowError("numerical_error", "the model's logits are not numbers; try model.dtype: float32")
+        query.error = numerical_error()
     elif math.isnan(processed[0]) and not query.error:
         query.error = RowError("no_token_allowed", "the bans, biases and constraints together leave no possible token")

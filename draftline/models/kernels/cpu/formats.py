@@ -10,7 +10,7 @@ from draftline.models.kernels.cpu import linear, processor
 from draftline.models.kernels.cpu.matrices import PanelMatrix
 from draftline.models.kernels.cpu.memory import Arena
 
-_NAMES = {
+FORMAT_NAMES = {
     linear.ROUNDED: "generic bfloat16",
     linear.BFLOAT16: "AVX-512 BF16",
     linear.INT8: "VNNI" if processor.VNNI else "generic int8",
@@ -30,7 +30,7 @@ def checked_format(int8: bool) -> int:
     for format in formats:
         if _is_sound(format, _TOLERANCES[int8]):
             return format
-        warnings.warn(f"the {_NAMES[format]} product is wrong on this processor, so it is not used", stacklevel=2)
+        warnings.warn(f"the {FORMAT_NAMES[format]} product is wrong on this processor, so it is not used", stacklevel=2)
     raise DraftlineError("no product in this precision is right on this processor; use float32")
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from draftline.models.architecture import AttentionSpec
 from draftline.models.batch import Batch
-from draftline.models.kernels.cpu import attention, delta_net, experts, linear, memory, pages, rowwise
-from draftline.models.kernels.cpu.formats import checked_format
+from draftline.models.kernels.cpu import attention, delta_net, experts, linear, memory, pages, processor, rowwise
+from draftline.models.kernels.cpu.formats import FORMAT_NAMES, checked_format
 from draftline.models.kernels.cpu.matrices import PanelMatrix
 from draftline.models.kernels.cpu.pages import AttentionLayer, Tokens
 from draftline.models.kernels.cpu.processor import PANEL
@@ -28,6 +28,8 @@ _NONE = np.empty(0, np.float32)
 
 
 class CpuKernels(Kernels):
+    reproducible = True
+
     def __init__(self, dtype: torch.dtype = torch.float32, int8: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32, pages.PAGE_SIZE, int8)
         self.cache_dtype = dtype
@@ -36,6 +38,11 @@ class CpuKernels(Kernels):
         self._page_format = linear.FLOAT32
         if dtype == torch.bfloat16:
             self._page_format = linear.BFLOAT16 if checked_format(False) == linear.BFLOAT16 else linear.WIDENED
+
+    def _implementation(self) -> str:
+        """The processor's model counts, since the compiler orders a vectorised sum to suit it."""
+        product = "" if self._narrow_format is None else f" {FORMAT_NAMES[self._narrow_format].replace(' ', '-')}"
+        return f"cpu {processor.NAME}{product.lower()}"
 
     def stepping(self) -> AbstractContextManager[None]:
         return single_threaded_torch()

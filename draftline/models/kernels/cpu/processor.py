@@ -11,6 +11,9 @@ BFLOAT16_DOT = AVX512 and "+avx512bf16" in _FEATURES
 VNNI = ("+avx512vnni" if AVX512 else "+avxvnni") in _FEATURES
 BYTE_PAIRS = "+avx512bw" in _FEATURES if AVX512 else AVX2
 
+_MODEL = numba.config.CPU_NAME or binding.get_host_cpu_name()  # type: ignore[attr-defined]
+NAME = f"{_MODEL} {'avx512' if AVX512 else 'avx2' if AVX2 else 'generic'}"
+
 # A tile is TILE_ROWS x PANEL sums, which with their operands fill the vector registers.
 LANES, TILE_ROWS = (16, 12) if AVX512 else (8, 6)
 PANEL = 2 * LANES

@@ -1,7 +1,8 @@
 """Compares the Triton kernels with the portable ones, on random operands for each of a model's layer specs."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +25,19 @@ _WINDOW = 40  # so that it hides something from the short sequences below
 _WIDTH = 80  # of the matrices: a product's sizes are not compiled into its kernel
 
 
+@contextmanager
+def ieee_float32() -> Iterator[None]:
+    """Turns off TF32, which a program may have turned on: its 10 bits would make the reference the one that errs."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 @torch.inference_mode()
+@ieee_float32()
 def check_kernels(kernels: TritonKernels, architecture: Architecture) -> None:
     """Raises if they disagree."""
     layers = architecture.layers

@@ -25,9 +25,12 @@ class TritonKernels(Kernels):
     ) -> None:
         super().__init__(device, dtype, int8=int8)
         self.reproducible = reproducible
-        """Whether a token's bits are independent of its batch. If not, dense products are PyTorch's."""
+        """If not, dense products are PyTorch's."""
         self.tiles = list(products.TILES)
         """Of the matrices that are packed from now on."""
+
+    def _implementation(self) -> str:
+        return f"{self._device_name()} {'triton' if self.reproducible else 'triton+cublas'}"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
         if not self.reproducible or (self.int8 and not exact):
