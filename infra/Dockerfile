@@ -21,7 +21,10 @@ ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_USAGE_STATS_ENABLED=0
 
-RUN useradd --create-home --uid 1000 ray
+# Docker would make the token's folder root's as it mounts the token.
+RUN useradd --create-home --uid 1000 ray && install --directory --owner ray /home/ray/.ray
 USER ray
+# Ray's launcher mounts the cluster's token under the HOME that the image states, or else under /root.
+ENV HOME=/home/ray
 WORKDIR /home/ray
 CMD ["draftline", "--help"]

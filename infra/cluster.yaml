@@ -17,7 +17,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: registry.example.com/draftline:0.1.0
+  image: registry.example.com/draftline:TAG
   container_name: draftline
   run_options: [--ulimit nofile=65536:65536]
 

@@ -44,7 +44,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: registry.example.com/draftline:0.1.0
+              image: registry.example.com/draftline:TAG
               envFrom:
                 - secretRef: {name: draftline, optional: true}
               resources:
@@ -67,7 +67,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
-                image: registry.example.com/draftline:0.1.0
+                image: registry.example.com/draftline:TAG
                 envFrom:
                   - secretRef: {name: draftline, optional: true}
                 resources:

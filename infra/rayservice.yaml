@@ -36,7 +36,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: registry.example.com/draftline:0.1.0
+              image: registry.example.com/draftline:TAG
               env: &environment
                 - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH # OpenAI's error body when a replica is lost
                   value: draftline.endpoint.proxy.middlewares
@@ -65,7 +65,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
-                image: registry.example.com/draftline:0.1.0
+                image: registry.example.com/draftline:TAG
                 env: *environment
                 envFrom:
                   - secretRef: {name: draftline}

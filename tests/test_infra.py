@@ -1,10 +1,14 @@
 """The cluster files agree with each other and with the code. Their schemas are checked in test_example_configs.py."""
 
 import json
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
+from unittest import mock
 
 import yaml
+from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
+from ray.autoscaler._private.command_runner import DockerCommandRunner
 
 from draftline.configs import JobConfig
 from draftline.endpoint.proxy import PROXY_ENVIRONMENT
@@ -37,3 +41,20 @@ def test_every_pod_of_the_endpoint_has_the_proxys_hook():
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         [container] = group["template"]["spec"]["containers"]
         assert PROXY_ENVIRONMENT.items() <= {entry["name"]: entry.get("value") for entry in container["env"]}.items()
+
+
+def test_the_launcher_mounts_the_token_in_the_home_of_the_images_user():
+    dockerfile = (ROOT / "infra/Dockerfile").read_text().replace("\\\n", " ")
+    environment = " ".join(re.findall(r"^ENV (.*)", dockerfile, re.MULTILINE)).split()
+    [user] = re.findall(r"^USER (.*)", dockerfile, re.MULTILINE)
+
+    def answer(command, **options):
+        """What a new node says to the launcher."""
+        return json.dumps(environment).encode() if ".Config.Env" in command else b"docker"
+
+    node = mock.Mock(cluster_name="draftline", ssh_user="ubuntu", **{"run.side_effect": answer})
+    with mock.patch("ray.autoscaler._private.command_runner.SSHCommandRunner", return_value=node):
+        launcher = DockerCommandRunner(yaml.safe_load((ROOT / "infra/cluster.yaml").read_text())["docker"])
+    launcher.run_init(as_head=True, file_mounts={AUTH_TOKEN_REMOTE_PATH: "token"}, sync_run_yet=True)
+    [start] = [call.args[0] for call in node.run.call_args_list if call.args[0].startswith("docker run")]
+    assert f":/home/{user}/.ray/auth_token " in start
