@@ -150,11 +150,11 @@ def main() -> int:
     if not parts["machine"]["ok"]:
         return 1
     with tempfile.TemporaryDirectory() as folder:
-        subjects = {}
+        subjects, bandwidth = {}, parts["machine"]["copy_bytes_per_second"]
         for name in options.models:
             shape = SHAPES[name] | (TINY_SHAPE if options.tiny else {})
             subjects[name] = Subject(
-                f"{folder}/{name}", shape, options.device, options.dtype, options.tiny, options.repeats
+                f"{folder}/{name}", shape, options.device, options.dtype, options.tiny, options.repeats, bandwidth
             )
             for label, part in PARTS.items():
                 if options.device == "cuda" or "graphs" not in label:

@@ -52,10 +52,12 @@ class Subject:
     dtype: str
     tiny: bool
     runs: int
+    bandwidth: float
+    """Of the device's memory. It is measured first, since an engine's cache leaves no room to."""
 
     def engine(self, **settings: Any) -> LLM:
         """Speculation is off because random weights repeat themselves, which would flatter it."""
-        settings |= {"backend": "native", "device": self.device, "kv_cache_gib": 0.1 if self.tiny else 4}
+        settings |= {"backend": "native", "device": self.device}  # and the cache is sized as it is by default
         return LLM(self.folder, dtype=self.dtype, engine=settings, speculation={"method": "off"})
 
     def reference(self) -> Any:
@@ -118,7 +120,10 @@ def time_transformers(subject: Subject) -> Record:
 def time_vllm(subject: Subject) -> Record:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_USE_FLASHINFER_SAMPLER="0")
     import vllm
+    from vllm.platforms import current_platform
 
+    if current_platform.is_cpu():
+        raise RuntimeError("the installed vLLM is built for the CPU, so it was not timed")
     llm = vllm.LLM(subject.folder, dtype=subject.dtype, max_num_seqs=64, skip_tokenizer_init=True)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
@@ -165,7 +170,7 @@ def _speed(subject: Subject, generate: Generate) -> Record:
     return {
         "tokens_per_second": {label: w.rows * w.new_tokens / seconds[label] for label, w in workloads.items()},
         "batch_step_ms": 1000 * step,
-        "bandwidth_share": moved / step / memory_bandwidth(subject.device),
+        "bandwidth_share": moved / step / subject.bandwidth,
     }
 
 
