@@ -1,6 +1,7 @@
 """The settings that build an engine."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
@@ -22,11 +23,14 @@ class SpeculationConfig(Section):
         if values.get("method") is False:  # YAML reads a bare `off` as false
             values["method"] = "off"
         length = values.pop("prompt_lookup_num_tokens", None)
-        if length is None:
-            return values
-        if values.get("method", "auto") not in ("auto", "lookup"):
-            raise ValueError(f"prompt_lookup_num_tokens means method: lookup, not {values['method']}; keep one")
-        return {"adaptive": False, **values, "method": "lookup", "max_draft_tokens": length}
+        return values if length is None else with_fixed_lookup(values, length)
+
+
+def with_fixed_lookup(speculation: Mapping[str, Any], length: Any) -> dict[str, Any]:
+    """The `speculation` section that a whole job's `decoding.prompt_lookup_num_tokens` stands for."""
+    if speculation.get("method", "auto") not in ("auto", "lookup"):
+        raise ValueError("decoding.prompt_lookup_num_tokens means speculation.method: lookup, not another; keep one")
+    return {"adaptive": False, **speculation, "method": "lookup", "max_draft_tokens": length}
 
 
 class EngineConfig(Section):
