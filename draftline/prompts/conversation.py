@@ -19,6 +19,19 @@ def call_id(*key: Any) -> str:
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:_ID_LENGTH])
 
 
+def whole_conversation(candidate: Mapping[str, Any]) -> list[Message]:
+    """The prompt's messages and every turn after them: the reply, or all of a run of tools."""
+    continues = bool(json.loads(candidate.get("prompt_options") or "{}").get("continue_final_message"))
+    if not candidate.get("turns"):
+        prompt, reply = split_conversation(candidate, continues=continues)
+        return [*prompt, reply]
+    prompt, turns = json.loads(candidate["prompt_messages"]), json.loads(candidate["turns"])
+    if continues:
+        begun = prompt.pop()
+        turns[0] = begun | turns[0] | {"content": begun["content"] + (turns[0].get("content") or "")}
+    return [*prompt, *turns]
+
+
 def split_conversation(candidate: Mapping[str, Any], *, continues: bool) -> tuple[list[Message], Message]:
     """The prompt's messages, and the reply as one more. With `continues`, it completes a final assistant turn."""
     prompt: list[Message] = json.loads(candidate["prompt_messages"])

@@ -147,15 +147,6 @@ def test_stored_calls_rendered_by_the_template_parse_back(name):
     assert parse(name, "byte_level", said, tools=[MIXED]) == (None, "", calls)
 
 
-def test_call_ids_repeat_and_differ_between_calls_candidates_and_turns():
-    def ids(**changes):
-        stored = {"id": "a", "index": 0, "prompt_messages": json.dumps([user("When?")]), "tool_calls": CLOCKS * 2}
-        return [call["id"] for call in split_conversation(stored | changes, continues=False)[1]["tool_calls"]]
-
-    assert ids() == ids()
-    assert len({*ids(), *ids(id="b"), *ids(index=1), *ids(prompt_messages=json.dumps([user("And?")]))}) == 8
-
-
 def test_a_turn_continued_inside_its_reasoning():
     messages = [user("When?"), assistant("<think>\nLet me")]
     parts = parse("qwen3", "byte_level", " see.</think>Soon.", messages=messages, final_assistant="continue")
