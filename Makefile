@@ -51,7 +51,7 @@ test-models: kernels
 
 # Checks and times the GPU path, with no Ray or network, and writes out/gpu-check.json.
 gpu-check: install
-	$(if $(wildcard .venv-vllm/.installed),$(VLLM_PYTHON),$(BIN)/python) benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu.py
 
 # The install compiles nothing, so let the first import cache its bytecode for the many processes that follow.
 test-vllm: export PYTHONDONTWRITEBYTECODE :=
@@ -59,4 +59,4 @@ test-vllm: export PYTHONDONTWRITEBYTECODE :=
 test-vllm: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-vllm/numba
 test-vllm: install-vllm model
 	$(VLLM_PYTHON) -c "import vllm"
-	$(VLLM_PYTHON) $(PYTEST) tests/conformance
+	$(VLLM_PYTHON) $(PYTEST) tests/conformance tests/models/test_tokenizer.py tests/models/test_checkpoint.py

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from draftline.errors import DraftlineError, RefusedError
 
 if TYPE_CHECKING:
-    from draftline.configs import JobConfig
     from draftline.engine.llm import LLM
+    from draftline.pipelines.config import JobConfig
     from draftline.pipelines.driver.run import run_job
     from draftline.pipelines.driver.stage import generate
 
@@ -16,7 +16,7 @@ __all__ = ["LLM", "DraftlineError", "JobConfig", "RefusedError", "generate", "ru
 
 # Imported on first use, so that `--help` is quick and `LLM` needs no Ray.
 _HOMES = {
-    "JobConfig": "draftline.configs",
+    "JobConfig": "draftline.pipelines.config",
     "LLM": "draftline.engine.llm",
     "generate": "draftline.pipelines.driver.stage",
     "run_job": "draftline.pipelines.driver.run",

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import yaml
 
-from draftline.configs import JobConfig
+from draftline import JobConfig
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,7 +10,7 @@ import yaml
 from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
 from ray.autoscaler._private.command_runner import DockerCommandRunner
 
-from draftline.configs import JobConfig
+from draftline import JobConfig
 from draftline.endpoint.proxy import PROXY_ENVIRONMENT
 
 ROOT = Path(__file__).parent.parent

@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 import draftline
-from draftline.configs import JobConfig
+from draftline import JobConfig
 from draftline.errors import RefusedError
 from draftline.pipelines.driver.shared_paths import with_absolute_paths
 from draftline.pipelines.driver.submit import _shipment, submit_job

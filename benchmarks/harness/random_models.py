@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-8b": {
@@ -48,11 +48,14 @@ TINY_SHAPE = {
 
 
 def write_random_model(folder: str, shape: dict[str, Any], device: str, dtype: str) -> None:
-    """Its tokenizer is a list of numbers, in which 0 is EOS."""
+    """Its tokenizer has EOS as token 0, then a token for each byte, then numbers to fill the vocabulary."""
     config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=4096, eos_token_id=0, pad_token_id=0)
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     model.save_pretrained(folder)
-    words = models.WordLevel({str(token): token for token in range(config.vocab_size)}, unk_token="0")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0").save_pretrained(folder)
+    tokens = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens += map(str, range(len(tokens), config.vocab_size))
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)

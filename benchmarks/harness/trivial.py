@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 
 from draftline import JobConfig, cli
-from draftline.actors.worker import Loader
+from draftline.actors.model import Loader
 from draftline.decoding.types import Candidate, Request, Result, Update
 from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines.driver import run as job
+from draftline.pipelines.driver import ray_executor
 
 ROOT = Path(__file__).resolve().parents[2]
 ROWS_TO_BE_AT_WORK = 8
@@ -45,6 +45,8 @@ class TrivialEngine:
 
     Files there also name the processes that have loaded it, and those that are at work.
     """
+
+    kernel_path, context_length = "trivial", 256
 
     def __init__(self, folder: Path, delay_s: float) -> None:
         self.folder, self.delay_s = folder, delay_s
@@ -117,5 +119,7 @@ def command(folder: Path, delay_s: float = 0) -> list[str]:
 
 if __name__ == "__main__":
     share_the_tests()
-    job.run_job = partial(job.run_job, _loader=TrivialLoader(Path(sys.argv.pop(1)), float(sys.argv.pop(1))))
+    ray_executor.RayExecutor = partial(
+        ray_executor.RayExecutor, loader=TrivialLoader(Path(sys.argv.pop(1)), float(sys.argv.pop(1)))
+    )
     cli.main()

@@ -1,1 +1,1 @@
-"""What Ray runs: the Ray Data worker and the Ray Serve deployment."""
+"""What runs in a worker: a job's model with its crash search, and the Ray Serve deployment."""

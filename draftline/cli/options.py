@@ -24,6 +24,8 @@ def given_settings(config: Path | None, assignments: list[str] | None, flags: di
     for dotted, value in flags.items():
         if value:
             assign(values, dotted, value)
+    if flags.get("input.paths"):
+        assign(values, "input.seeds", None)
     apply_assignments(values, assignments or [])
     if not (values.get("model") or values.get("steps")):
         raise RefusedError("no model is named; give --model, or model.name in a settings file")

@@ -4,7 +4,7 @@ from draftline.configs.cluster import ClusterConfig
 from draftline.configs.decoding import DecodingConfig
 from draftline.configs.engine import EngineConfig, EngineSettings, SpeculationConfig
 from draftline.configs.input import InputConfig
-from draftline.configs.job import JobConfig, OutputConfig, Settings
+from draftline.configs.job import OutputConfig, Sections, Settings
 from draftline.configs.model import ModelConfig
 from draftline.configs.serve import ServeConfig
 
@@ -14,9 +14,9 @@ __all__ = [
     "EngineConfig",
     "EngineSettings",
     "InputConfig",
-    "JobConfig",
     "ModelConfig",
     "OutputConfig",
+    "Sections",
     "ServeConfig",
     "Settings",
     "SpeculationConfig",

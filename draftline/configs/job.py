@@ -1,22 +1,20 @@
-"""The settings file: one job, a recipe of several steps, or one endpoint."""
+"""The sections of a settings file."""
 
 import math
 import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from draftline.configs.cluster import ClusterConfig
 from draftline.configs.decoding import DecodingConfig
-from draftline.configs.engine import EngineConfig, EngineSettings, SpeculationConfig
+from draftline.configs.engine import EngineConfig, EngineSettings, SpeculationConfig, with_fixed_lookup
 from draftline.configs.input import InputConfig
 from draftline.configs.model import ModelConfig
-from draftline.configs.recipe import split_steps
 from draftline.configs.section import Section
 from draftline.configs.serve import ServeConfig
 from draftline.configs.settings_file import read_yaml
-from draftline.configs.step import StepConfig
 
 
 class OutputConfig(Section):
@@ -30,10 +28,9 @@ class OutputConfig(Section):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-class Settings(Section):
-    """One model with all that it runs under: a plain job, one step of a recipe, or an endpoint."""
+class Sections(Section):
+    """The sections that jobs, steps and endpoints all have."""
 
-    model: ModelConfig
     input: InputConfig = InputConfig()
     output: OutputConfig = OutputConfig()
     decoding: DecodingConfig = DecodingConfig()
@@ -46,16 +43,6 @@ class Settings(Section):
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
         return cls.parse(read_yaml(path))
 
-    def engine_settings(self) -> EngineSettings:
-        gpus = self.cluster.gpus_per_actor or 1.0
-        return EngineSettings(
-            model=self.model,
-            engine=self.engine,
-            speculation=self.speculation,
-            gpus=math.ceil(gpus),
-            memory_share=min(1.0, gpus),
-        )
-
     @classmethod
     def _rewrite(cls, values: dict[str, Any]) -> dict[str, Any]:
         if isinstance(values.get("model"), str):
@@ -66,23 +53,21 @@ class Settings(Section):
             values["decoding"] = dict(decoding)
             length = values["decoding"].pop("prompt_lookup_num_tokens", None)
             if length is not None:
-                values["speculation"] = {**speculation, "prompt_lookup_num_tokens": length}
+                values["speculation"] = with_fixed_lookup(speculation, length)
         return values
 
 
-class JobConfig(Settings):
-    steps: list[StepConfig] = Field(default_factory=list, max_length=64)
+class Settings(Sections):
+    """One model with all that it runs under: a step that generates, or an endpoint."""
 
-    @model_validator(mode="after")
-    def _steps_fit_together(self) -> Self:
-        split_steps(self)
-        return self
+    model: ModelConfig
 
-    @classmethod
-    def _rewrite(cls, values: dict[str, Any]) -> dict[str, Any]:
-        steps = values.pop("steps", None)
-        if steps is not None:
-            values["steps"] = steps
-        if steps and isinstance(steps, list) and all(isinstance(step, Mapping) and step.get("model") for step in steps):
-            values.setdefault("model", steps[0]["model"])  # no step uses it
-        return super()._rewrite(values)
+    def engine_settings(self) -> EngineSettings:
+        gpus = self.cluster.gpus_per_actor or 1.0
+        return EngineSettings(
+            model=self.model,
+            engine=self.engine,
+            speculation=self.speculation,
+            gpus=math.ceil(gpus),
+            memory_share=min(1.0, gpus),
+        )

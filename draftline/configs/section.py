@@ -13,7 +13,9 @@ _LONGEST_KEY_SHOWN = 60
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), serialize_by_alias=True
+    )
 
     aliases: ClassVar[dict[str, str]] = {}
     removed: ClassVar[dict[str, str]] = {}
@@ -54,14 +56,15 @@ class Section(BaseModel):
         if not isinstance(values, Mapping):
             return values
         values = cls._rewrite(cls.resolve_aliases(values))
-        known = [*cls.model_fields, *cls.aliases]
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        known = [*keys, *cls.aliases]
         for key in values:
             if key in cls.removed:
                 raise RefusedError(f"the setting {key} no longer exists; {cls.removed[key]}", key)
             if key not in known:
                 shown = shortened(key, _LONGEST_KEY_SHOWN)
                 nearest = difflib.get_close_matches(shown, known, n=1, cutoff=0.5)
-                hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(cls.model_fields)}"
+                hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(keys)}"
                 raise RefusedError(f"unknown setting {shown!r} ({hint})", shown)
         return values
 

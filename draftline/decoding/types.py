@@ -11,7 +11,7 @@ from draftline.errors import RowError
 if TYPE_CHECKING:
     from torch import Tensor
 
-FinishReason = Literal["stop", "length", "scored"]
+FinishReason = Literal["stop", "length", "scored", "max_turns"]
 LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
 StopCondition = Callable[[list[int]], bool]
 
@@ -121,8 +121,17 @@ class Candidate:
     content: str | None = None
     """The answer, without thinking or tool calls. Left out, it is `text`."""
     tool_calls: list[ToolCall] | None = None
+    turns: str | None = None
+    """Where tools ran: every message after the prompt, as JSON text."""
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    """Left out, these two are counted from the token ids. Scored tokens are not generated, and do not count."""
 
     def __post_init__(self) -> None:
+        if self.prompt_tokens is None and self.prompt_token_ids is not None:
+            object.__setattr__(self, "prompt_tokens", len(self.prompt_token_ids))
+        if self.completion_tokens is None and self.token_ids is not None:
+            object.__setattr__(self, "completion_tokens", 0 if self.finish_reason == "scored" else len(self.token_ids))
         if self.content is None:
             object.__setattr__(self, "content", self.text)
 

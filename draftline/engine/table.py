@@ -16,13 +16,17 @@ RESULT_COLUMNS = pa.schema(
         "reasoning": pa.string(),
         "content": pa.string(),
         "tool_calls": pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()})),
+        "turns": pa.string(),
         "token_ids": pa.list_(pa.int32()),
         "token_logprobs": pa.list_(pa.float32()),
         "sampling_logprobs": pa.list_(pa.float32()),
         "logprob": pa.float64(),
         "score": pa.float64(),
         "finish_reason": pa.string(),
+        "prompt_tokens": pa.int32(),
+        "completion_tokens": pa.int32(),
         "prompt_messages": pa.string(),
+        "prompt_options": pa.string(),
         "prompt_token_ids": pa.list_(pa.int32()),
         "prompt_logprobs": pa.list_(pa.float32()),
         "top_token_ids": pa.list_(pa.list_(pa.int32())),
@@ -31,9 +35,7 @@ RESULT_COLUMNS = pa.schema(
         "error_message": pa.string(),
     }
 )
-CHAT_COLUMNS = ("reasoning", "content", "tool_calls", "prompt_messages")
-"""Those that output format 1 lacks."""
-_OF_RESULT = ("prompt_messages", "error_code", "error_message")
+_OF_RESULT = ("prompt_messages", "prompt_options", "error_code", "error_message")
 CANDIDATE_COLUMNS = tuple(name for name in RESULT_COLUMNS.names if name not in _OF_RESULT)
 
 

@@ -27,10 +27,6 @@ class Row:
     error: RowError | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
     """The row's own, which go on top of the job's."""
-    request: Request | None = None
-    """Set if the caller has encoded the row already."""
-    nbytes: int = 0
-    """The size of its input record."""
 
     def failed(self, code: str, message: str, field: str | None = None) -> Result:
         return Result.failed(self.id, RowError(code, f"{self.origin}: {message}" if self.origin else message, field))
@@ -48,8 +44,6 @@ class RowEncoder:
         """The row's request, or its result if it is already an error."""
         if row.error:
             return row.failed(row.error.code, row.error.message, row.error.field)
-        if row.request:
-            return row.request
         try:
             encoder = self._verbatim if row.verbatim else self._usual
             return encoder.request(row.id, row.prompt, row.decoding, row.continuation, row.chat)

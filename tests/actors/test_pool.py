@@ -4,7 +4,7 @@ import pytest
 import ray
 
 from draftline.actors import pool
-from draftline.configs import JobConfig
+from draftline.configs import Settings
 from draftline.errors import RefusedError
 
 HEAD = {"node:__internal_head__": 1}
@@ -15,7 +15,7 @@ def plan(monkeypatch):
     def planned(*workers, device="auto", **cluster):
         monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": node} for node in (HEAD, *workers)])
         monkeypatch.setattr(pool, "started_by_this_process", lambda: False)
-        return pool.plan_pool(JobConfig.parse({"model": "m", "engine": {"device": device}, "cluster": cluster}))
+        return pool.plan_pool(Settings.parse({"model": "m", "engine": {"device": device}, "cluster": cluster}))
 
     return planned
 
@@ -58,5 +58,5 @@ def test_a_numbered_gpu_is_refused_up_front(plan):
 
 
 def test_half_a_gpu_is_half_of_its_memory():
-    shares = [JobConfig.parse({"model": "m", "cluster": {"gpus_per_actor": gpus}}) for gpus in (None, 0, 0.5, 2)]
+    shares = [Settings.parse({"model": "m", "cluster": {"gpus_per_actor": gpus}}) for gpus in (None, 0, 0.5, 2)]
     assert [config.engine_settings().memory_share for config in shares] == [1, 1, 0.5, 1]

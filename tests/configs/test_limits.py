@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from draftline.configs import DecodingConfig, JobConfig
+from draftline import JobConfig
+from draftline.configs import DecodingConfig
 from draftline.configs.limits import LIMITS, check_limit
 from draftline.errors import RefusedError, RowError
 

@@ -11,11 +11,13 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from draftline import JobConfig, run_job
+from draftline import JobConfig
 from draftline.configs.settings_file import assign
+from draftline.pipelines.driver.executors import LocalExecutor
+from draftline.pipelines.driver.ray_executor import RayExecutor
+from draftline.pipelines.driver.run import Options, run_on
 from tests.pipelines.dice import Dice
 from tests.pipelines.engines import Trivial, write_model
-from tests.pipelines.inline import run_inline
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,7 +30,7 @@ class Bench:
         self.input.mkdir()
         self.model = write_model(folder / "model")
         self.loader = Trivial(folder)
-        self.drivers = []
+        self.drivers, self.on_ray = [], True
         self._background = None
 
     def write(self, name, records):
@@ -45,9 +47,12 @@ class Bench:
     def config(self, **dotted):
         return JobConfig.parse(self.settings(**dotted))
 
-    def run(self, *, limit=None, retry_failed=False, reuse=None, verify=False, **dotted):
-        options = {"limit": limit, "retry_failed": retry_failed, "reuse": reuse, "verify": verify}
-        return run_job(self.config(**dotted), **options, _loader=self.loader)
+    def run(self, *, limit=None, retry_failed=False, reuse=None, verify=False, functions=(), **dotted):
+        config, options = self.config(**dotted), Options(limit, retry_failed, reuse, verify, functions)
+        if not self.on_ray:
+            return run_on(LocalExecutor(self.loader), config, options)
+        with RayExecutor(config.cluster.address, self.loader) as executor:
+            return run_on(executor, config, options)
 
     def start(self, *, environment=None, **dotted):
         """The command line in a process of its own."""
@@ -109,8 +114,8 @@ def bench(tmp_path):
 
 
 @pytest.fixture
-def inline(bench, monkeypatch, tiny):
+def inline(bench, tiny):
     """A bench whose jobs run in this process, with no Ray, on the dice engine and a real tokenizer."""
     bench.model, bench.loader = tiny(), Dice(bench.folder)
-    run_inline(monkeypatch)
+    bench.on_ray = False
     return bench

@@ -49,6 +49,8 @@ class Dice(Trivial):
 
 
 class DiceEngine:
+    kernel_path, context_length = "dice", None
+
     def __init__(self, loader=None):
         self._loader, self._waiting = loader, []
 

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from draftline import cli
-from draftline.pipelines.driver import run as job
+from draftline.pipelines.driver import ray_executor
 from tests.pipelines.engines import Trivial
 
 if __name__ == "__main__":
-    job.run_job = partial(job.run_job, _loader=Trivial(Path(sys.argv.pop(1))))
+    ray_executor.RayExecutor = partial(ray_executor.RayExecutor, loader=Trivial(Path(sys.argv.pop(1))))
     cli.main()

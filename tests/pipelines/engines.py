@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from draftline.actors.worker import Loader
+from draftline.actors.model import Loader
 from draftline.decoding.types import Candidate, Result, Update
 from draftline.errors import RefusedError, RowError
 from draftline.models.checkpoint import Checkpoint
@@ -84,6 +84,8 @@ class Trivial(Loader):
 
 
 class ScriptedEngine:
+    kernel_path, context_length = "scripted", 256
+
     def __init__(self, loader):
         self._loader = loader
         self._prompts = {}

@@ -8,7 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 import draftline
-from draftline.actors.worker import Loader
+from draftline.actors.model import Loader
 from draftline.pipelines.export.export import export_results
 from tests.chat_models import TIDE, make_model, user
 

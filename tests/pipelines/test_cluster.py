@@ -8,7 +8,7 @@ import pytest
 
 from draftline import DraftlineError, RefusedError
 from draftline.actors import pool
-from draftline.pipelines.driver import execute
+from draftline.pipelines.driver import ray_executor
 from tests.pipelines.engines import Trivial
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -41,8 +41,8 @@ def test_a_job_runs_on_the_actors_that_fit_and_passes_on_their_warnings_once(ben
 
 
 def test_units_that_share_a_block_are_reported_one_by_one(bench, monkeypatch):
-    monkeypatch.setattr(execute, "_ENOUGH_BLOCKS", 1)
-    monkeypatch.setattr(execute, "_BLOCKS_PER_CALL", 0)
+    monkeypatch.setattr(ray_executor, "_ENOUGH_BLOCKS", 1)
+    monkeypatch.setattr(ray_executor, "_BLOCKS_PER_CALL", 0)
     bench.write("a.jsonl", [{"prompt": ""}] * 200 + [{"prompt": "WAIT"}])
     with pytest.raises(DraftlineError, match="200 of the first 200 rows failed"):  # though the block never ends
         bench.run(output__rows_per_part=100)

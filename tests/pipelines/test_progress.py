@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from draftline.actors.worker_ledger import Effort
+from draftline.actors.ledger import Effort
 from draftline.pipelines.driver.progress import seconds_left
 
 
@@ -20,7 +20,7 @@ def simulate(lengths, seats):
         finished += [length for made, length in running if made == length]
         running = [row for row in running if row[0] < row[1]]
         seated = min(seats, len(running) + len(waiting))
-        yield tokens, len(finished), Effort(0, tokens, seated, len(finished), sum(finished))
+        yield tokens, len(finished), Effort(tokens, seated, len(finished), sum(finished))
 
 
 @pytest.mark.parametrize("rows", [100, 300, 3000])

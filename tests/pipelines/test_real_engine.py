@@ -10,7 +10,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 import draftline
-from draftline.actors.worker import Loader
+from draftline.actors.model import Loader
+from draftline.pipelines.driver.stage import generate_with
 from draftline.pipelines.export.export import export_results
 from tests.pipelines.engines import expected_tokens
 from tests.tiny import BOS
@@ -73,7 +74,7 @@ def test_generate_is_a_stage_that_survives_a_failing_engine(bench):
         return {**row, "question": {3: "", 20: "RAISE"}.get(row["id"], "x")}
 
     config = bench.config(decoding__n=2, output__rows_per_part=10, cluster__cpus_per_actor=4)
-    results = draftline.generate(ray.data.range(30).map(with_prompt), config, _loader=bench.loader)
+    results = generate_with(bench.loader, ray.data.range(30).map(with_prompt), config)
     rows = sorted(results.take_all(), key=lambda row: (row["input"]["id"], row["index"]))
 
     errors = {row["id"]: (row["error_code"], row["error_message"]) for row in rows if row["error_code"]}
@@ -98,11 +99,9 @@ def test_generate_says_what_it_takes(bench):
 
 def test_generate_chains_lazily_and_repeats_no_key(bench):
     config = bench.config(decoding__n=2, output__rows_per_part=3)
-    first = draftline.generate(
-        ray.data.from_items([{"id": n, "prompt": "x"} for n in range(4)]), config, _loader=bench.loader
-    )
+    first = generate_with(bench.loader, ray.data.from_items([{"id": n, "prompt": "x"} for n in range(4)]), config)
     chosen = first.filter(lambda row: row["id"] != "0" or row["index"] == 1)
-    second = draftline.generate(chosen, config, _loader=bench.loader)
+    second = generate_with(bench.loader, chosen, config)
     assert not bench.loader.read("loads")
     ids = ["0", *(f"{number}/{index}" for number in (1, 2, 3) for index in (0, 1))]  # 0 no longer repeats
     assert sorted((row["id"], row["index"], row["token_ids"]) for row in second.take_all()) == [

@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftline import DraftlineError, JobConfig, RefusedError
-from draftline.actors.worker import Loader
-from draftline.configs.recipe import split_steps
+from draftline.actors.model import Loader
+from draftline.pipelines.driver.preview import preview_job
+from draftline.pipelines.driver.run import Options
 from draftline.pipelines.driver.shared_paths import with_absolute_paths
 from draftline.pipelines.export.status import _seconds, read_report
-from draftline.pipelines.recipe.preview import preview_recipe
 from draftline.pipelines.store.folder import Inventory
 from draftline.pipelines.store.parts import Footer, Totals
 from tests.pipelines.dice import Dice, roll
@@ -142,7 +142,7 @@ def test_a_retried_row_gets_its_descendants_and_nothing_else_runs(inline):
 
 
 def test_another_model_is_loaded_for_its_step_and_branches_read_the_input(inline, tiny):
-    inline.write("a.jsonl", [row | {"decoding": {"n": 3}, "tools": [{"name": "add"}]} for row in questions(2)])
+    inline.write("a.jsonl", [row | {"decoding": {"n": 3}} for row in questions(2)])
     steps = [
         {"name": "first"},
         {"name": "other", "from": "input", "template": "Again {{ question }}"},
@@ -229,7 +229,7 @@ def test_a_mistake_is_refused_before_any_model_loads(inline, change, message):
     with pytest.raises(RefusedError, match=message):
         inline.run(steps=steps)
     with pytest.raises(RefusedError, match=message):
-        preview_recipe(inline.config(steps=steps))
+        preview_job(inline.config(steps=steps), Options())
     assert not inline.output.exists()
     assert not inline.loader.read("loads")
 
@@ -298,7 +298,7 @@ def test_steps_override_key_by_key_and_travel_to_a_cluster_whole(bench, monkeypa
     ]
     config = bench.config(steps=steps, decoding={"n": 2, "regex": "a"}, engine__kv_cache_gib=1, input__system="Hi")
     shipped = JobConfig.parse(with_absolute_paths(config).model_dump(mode="json", exclude_unset=True))
-    first, second = (step.config for step in split_steps(shipped))
+    first, second = (step.settings for step in shipped.build_steps())
     assert first.decoding.model_dump(exclude_defaults=True) == {"n": 2, "max_tokens": 9}
     assert (first.engine.max_sequences, first.engine.kv_cache_gib, first.input.system) == (3, 1, None)
     assert second.decoding.model_dump(exclude_defaults=True) == {"strategy": "score"}
@@ -315,7 +315,7 @@ def test_overlapping_steps_share_the_time_by_how_long_each_was_at_work():
 
 def test_a_dry_run_shows_every_steps_prompt(inline, capsys):
     inline.write("a.jsonl", questions(2))
-    preview_recipe(inline.config(steps=STEPS))
+    preview_job(inline.config(steps=STEPS), Options())
     printed = capsys.readouterr().out
     assert "[user]Sum 0 [solve.content]?" in printed
     assert "[assistant][solve.content]\n[user]Why?" in printed

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from draftline import RefusedError
-from draftline.actors.worker import Loader
+from draftline.actors.model import Loader
 from tests.pipelines.test_recipe import EXPLAIN, JUDGE, SOLVE, STEPS, drawn, everything, questions
 
 BASE = {"decoding__n": 2, "decoding__max_tokens": 4, "output__rows_per_part": 3}

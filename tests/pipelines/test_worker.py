@@ -1,6 +1,6 @@
 """The worker's rules that need no cluster."""
 
-from draftline.actors.worker_ledger import Ledger
+from draftline.actors.ledger import Ledger
 from draftline.configs import DecodingConfig
 from draftline.decoding.types import Request
 from draftline.engine.admission import admission_order
@@ -31,16 +31,19 @@ def test_shared_prefixes_meet_and_long_rows_start_early():
 
 def test_a_model_that_never_loads_is_given_up_on():
     ledger = Ledger(actors=1)
-    assert [ledger.loading() for _ in range(5)] == [None] * 5
-    assert "while they load the model" in ledger.loading()
+    for _ in range(5):
+        assert ledger.starting() is None
+        ledger.loading()
+    assert "while they load the model" in ledger.starting()
 
 
 def test_deaths_end_a_job_only_if_nothing_finishes_between_them():
     ledger = Ledger(actors=1)
 
     def restart():
-        verdict = ledger.loading()
-        ledger.loaded()
+        verdict = ledger.starting()
+        ledger.loading()
+        ledger.loaded(256)
         return verdict
 
     for batch in map(str, range(100)):

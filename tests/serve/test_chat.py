@@ -11,7 +11,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from ray import serve
 
 from draftline.actors.serve.deployment import plan_app
-from draftline.configs import JobConfig
+from draftline.configs import Settings
 from draftline.endpoint.intake import Intake
 from draftline.endpoint.proxy import PROXY_ENVIRONMENT
 from draftline.engine.backends import create_engine
@@ -57,7 +57,7 @@ def endpoint(ray_cluster, tmp_path_factory):
         controller_options={"runtime_env": {"env_vars": PROXY_ENVIRONMENT}},
     )
     try:
-        serve.run(plan_app(JobConfig.parse({"model": model, **sections}), scripted_engine)[0])
+        serve.run(plan_app(Settings.parse({"model": model, **sections}), scripted_engine)[0])
         yield Endpoint(port)
     finally:
         serve.shutdown()
@@ -149,7 +149,7 @@ def test_a_forced_call_follows_the_reasoning(chat, tool_choice):
 
 
 def test_tools_whose_calls_would_be_lost_get_a_400():
-    config = JobConfig.parse({"model": "m"})
+    config = Settings.parse({"model": "m"})
     resolved = SimpleNamespace(checkpoint=checkpoint_of("strange calls"), check=lambda decoding: None)
     intake = Intake(config, resolved)
     assert intake.prepare(intake.read(CHAT_URL, {"messages": ASK}))

@@ -10,7 +10,7 @@ import pytest
 from ray import serve
 
 from draftline.actors.serve.deployment import plan_app
-from draftline.configs import JobConfig
+from draftline.configs import Settings
 from draftline.endpoint.proxy import PROXY_ENVIRONMENT
 from tests.processes import free_port
 from tests.serve.faulty import FaultyEngine
@@ -28,7 +28,7 @@ def switches(tmp_path_factory):
 @pytest.fixture(scope="module")
 def endpoint(ray_cluster, tiny, switches):
     limits = {"model_name": MODEL, "queue_limit": QUEUE_LIMIT, "drain_timeout_s": 0.5}
-    config = JobConfig.parse({"model": tiny(), "serve": limits, "cluster": {"cpus_per_actor": 1}, **QUICK_TO_LOAD})
+    config = Settings.parse({"model": tiny(), "serve": limits, "cluster": {"cpus_per_actor": 1}, **QUICK_TO_LOAD})
     port = free_port()
     serve.start(
         http_options={"host": "127.0.0.1", "port": port},

@@ -12,7 +12,7 @@ from ray import serve
 
 from draftline.actors.serve import build_app, launch
 from draftline.actors.serve.deployment import plan_app
-from draftline.configs import JobConfig, ServeConfig
+from draftline.configs import ServeConfig, Settings
 from draftline.errors import DraftlineError, RefusedError
 from tests.processes import free_port
 from tests.serve.faulty import FaultyEngine
@@ -35,7 +35,7 @@ def test_sigterm_lets_a_stream_finish(ray_cluster, tiny, tmp_path):
 def test_a_replica_that_cannot_load_is_reported_with_its_cause(ray_cluster, tiny, tmp_path):
     shutil.copytree(tiny(), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(RefusedError, match=r"^\S+ has no safetensors weights; pickled ones are never loaded$"):
-        launch.run_server(JobConfig.parse({"model": str(tmp_path)}), port=free_port())
+        launch.run_server(Settings.parse({"model": str(tmp_path)}), port=free_port())
     assert not serve.status().applications
 
 
@@ -43,18 +43,18 @@ def test_an_unforeseen_failure_to_start_is_reported_too(ray_cluster, tiny, tmp_p
     (tmp_path / "no-start").touch()
     monkeypatch.setattr(launch, "plan_app", partial(plan_app, create=partial(FaultyEngine, tmp_path)))
     with pytest.raises(DraftlineError, match=r"^the engine did not start: MemoryError: no room for the weights$"):
-        launch.run_server(JobConfig.parse({"model": tiny()}), port=free_port())
+        launch.run_server(Settings.parse({"model": tiny()}), port=free_port())
 
 
 def test_a_port_in_use_is_refused(tiny):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken, pytest.raises(RefusedError, match="--port"):
-        launch.run_server(JobConfig.parse({"model": tiny()}), port=taken.getsockname()[1])
+        launch.run_server(Settings.parse({"model": tiny()}), port=taken.getsockname()[1])
 
 
 def test_an_open_address_without_a_key_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("DRAFTLINE_API_KEY", " ")
     with pytest.raises(RefusedError, match=r"DRAFTLINE_API_KEY, or serve\.allow_no_key"):
-        launch.run_server(JobConfig.parse({"model": str(tmp_path)}), host="0.0.0.0", port=free_port())
+        launch.run_server(Settings.parse({"model": str(tmp_path)}), host="0.0.0.0", port=free_port())
     with pytest.raises(RefusedError, match=r"DRAFTLINE_API_KEY, or serve\.allow_no_key"):
         build_app({"model": str(tmp_path)})
 
@@ -64,7 +64,7 @@ def test_an_open_address_without_a_key_is_refused(tmp_path, monkeypatch):
 )
 def test_a_key_or_a_loopback_address_or_the_setting_lets_it_go_on(tmp_path, monkeypatch, host, key, allowed):
     monkeypatch.setenv("DRAFTLINE_API_KEY", key)
-    config = JobConfig.parse({"model": str(tmp_path), "serve": {"allow_no_key": allowed}})
+    config = Settings.parse({"model": str(tmp_path), "serve": {"allow_no_key": allowed}})
     with pytest.raises(RefusedError, match=r"config\.json"):  # so nothing is ever served there
         launch.run_server(config, host=host, port=free_port())
 

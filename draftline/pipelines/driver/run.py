@@ -1,42 +1,36 @@
 """`run_job`: plan a job or pick it up again, run what is missing, and report."""
 
 import contextlib
-import itertools
 import os
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
-import ray
-
-from draftline.actors.cluster import ray_session
-from draftline.actors.pool import Pool, await_pool
-from draftline.actors.worker import Loader
-from draftline.actors.worker_ledger import start_ledger
-from draftline.configs import JobConfig
-from draftline.configs.recipe import Step, split_steps
 from draftline.console import say, show
-from draftline.decoding.noise import SAMPLER_VERSION
 from draftline.errors import DraftlineError, RefusedError
-from draftline.models.checkpoint import Checkpoint
-from draftline.pipelines.driver.error_watch import ErrorWatch, all_failed, check_any_succeeded
-from draftline.pipelines.driver.execute import running
-from draftline.pipelines.driver.plan import checked_survey, choose, pin, refuse_on_any_hardware
+from draftline.pipelines.config import JobConfig
+from draftline.pipelines.driver.error_watch import ErrorWatch
+from draftline.pipelines.driver.executors import Executor
+from draftline.pipelines.driver.plan import Job, placed_by
 from draftline.pipelines.driver.progress import JobProgress
-from draftline.pipelines.driver.resume import find_input, keep_resolved, refuse_changes, refuse_other_sampler
+from draftline.pipelines.driver.resume import migrated, refuse_other_sampler
 from draftline.pipelines.driver.summary import closing_lines
+from draftline.pipelines.driver.worker import Stage, Task
 from draftline.pipelines.export.status import JobReport
-from draftline.pipelines.input.source import Input, Plan, Survey, Unit
-from draftline.pipelines.part_writer import Task
-from draftline.pipelines.recipe.plan import check_before_input, input_schemas, widest
-from draftline.pipelines.reuse import OldJob
-from draftline.pipelines.store.folder import Inventory, OutputFolder, discard_staging, refuse_occupied, staging_of
+from draftline.pipelines.functions import Functions
+from draftline.pipelines.generation.reuse import NothingToCopyError, OldJob
+from draftline.pipelines.input.source import Unit
+from draftline.pipelines.steps.base import Step
+from draftline.pipelines.steps.generate import Generate
+from draftline.pipelines.steps.part import WholeSet
+from draftline.pipelines.store.folder import discard_staging, parent_digest, refuse_occupied, staging_of
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.locations import Location, StorageError, storage_refusals
-from draftline.pipelines.store.manifest import FORMAT_VERSION, Manifest, library_versions, storable_settings
-from draftline.prompts.rows import RowEncoder
+from draftline.pipelines.store.parts import FORMAT_VERSION
+
+PathLike = str | os.PathLike[str]
+_MOST_WARNINGS = 50
 
 
 def run_job(
@@ -44,257 +38,260 @@ def run_job(
     *,
     limit: int | None = None,
     retry_failed: bool = False,
-    reuse: str | os.PathLike[str] | None = None,
+    reuse: PathLike | None = None,
     verify: bool = False,
-    _loader: Loader | None = None,
+    functions: Sequence[Callable[..., Any] | PathLike] = (),
 ) -> JobReport:
     """Run a job, or every step of a recipe, to completion, or resume it.
 
     `reuse` is an earlier job's output folder, from which unchanged candidates are copied. `verify` reads each finished
-    part whole, so that damage inside one is found and the part is written again.
+    part whole, so that damage inside one is found and the part is written again. `functions` are callables, or Python
+    files of them, for expressions to call.
 
     Raises `RefusedError` if the settings or the input cannot be used, and `DraftlineError` if the job fails.
     """
-    if config.output.path is None:
-        raise RefusedError("no output folder is named; give --output, or output.path in the settings file")
-    if limit is not None and limit < 1:
-        raise RefusedError("the limit must be at least 1")
+    from draftline.pipelines.driver.ray_executor import RayExecutor
+
     try:
-        with contextlib.ExitStack() as resources:
-            job = _Job(config, Location.parse(config.output.path), limit, _loader or Loader(), resources)
-            return job.run(retry_failed, reuse, verify)
+        with RayExecutor(config.cluster.address) as executor:
+            return run_on(executor, config, Options(limit, retry_failed, reuse, verify, functions))
     except KeyboardInterrupt:
         say("Interrupted. Finished parts are kept, and the same command resumes the job.")
         raise
 
 
-@dataclass
-class _Work:
-    """A step that has parts to write."""
+@dataclass(frozen=True)
+class Options:
+    limit: int | None = None
+    retry_failed: bool = False
+    reuse: PathLike | None = None
+    verify: bool = False
+    functions: Sequence[Callable[..., Any] | PathLike] = ()
 
-    task: Task
-    inventory: Inventory
-    units: set[Unit]
+
+def run_on(executor: Executor, config: JobConfig, options: Options) -> JobReport:
+    if config.output.path is None:
+        raise RefusedError("no output folder is named; give --output, or output.path in the settings file")
+    with contextlib.closing(Functions.load(options.functions, config.functions.timeout_s)) as functions:
+        run = Run(executor, config, Location.parse(config.output.path), options, functions)
+        run.write_parts()
+    inventories = list(run.inventories.values())
+    report = JobReport.of(run.output, inventories)
+    if report.state == "complete":
+        with contextlib.suppress(StorageError):  # the results are whole even if leftovers cannot be deleted
+            run.output.tidy()
+    show(report.describe(), *closing_lines(run.output, inventories, report, run.job.input))
+    run.check_errors()
+    return report
 
 
-class _Job:
+class Run:
+    """One attempt to finish a job. Making it refuses all that can be before a model loads."""
+
     def __init__(
-        self, config: JobConfig, location: Location, limit: int | None, loader: Loader, resources: contextlib.ExitStack
+        self, executor: Executor, config: JobConfig, location: Location, options: Options, functions: Functions
     ) -> None:
-        self._steps, self._location, self._limit, self._loader = split_steps(config), location, limit, loader
-        self._resources = resources
-        self._is_new = False
-        self._warned: set[str] = set()
-
-    @property
-    def _first(self) -> JobConfig:
-        """The first step's settings say how the input is read."""
-        return self._steps[0].config
-
-    def run(self, retry: bool, reuse: str | os.PathLike[str] | None, verify: bool) -> JobReport:
+        self._executor, self._retry, self._is_new = executor, options.retry_failed, False
+        self._advise = config.model is None or config.model.dtype == "auto"
+        self._allowed_errors = config.output.max_error_fraction
         with storage_refusals():
-            old = None if reuse is None else self._old_output(reuse)
-            output, files = self._open()
-            inventories = output.inventories(verify=verify)
-            for folder, inventory in zip(output.folders, inventories, strict=True):
+            old = None if options.reuse is None else _old_output(options.reuse, location)
+            begun = JobOutput.find(location)
+            self.job = Job.open(config, functions, options.limit, begun, old)
+            if begun is None:
+                begun = self._create(location)
+                if not self._is_new:  # another driver was first
+                    self.job = Job.open(config, functions, options.limit, begun, old)
+            self.output = begun
+            self._reader = self.job.input.reader(begun.folders[0].manifest.plan, begun.staging)
+            names = [step.name for step in self.job.steps]
+            self.inventories = dict(zip(names, begun.inventories(verify=options.verify), strict=True))
+            for folder, inventory in zip(begun.folders, self.inventories.values(), strict=True):
                 if inventory.foreign:
                     raise RefusedError(
                         f"{folder.location / inventory.foreign[0]} is not part of this job; move it away"
                     )
-            works = self._prepare(output, files, inventories, retry, old)
-        if not works:
+            self._to_write = self._get_ready() if self._units_to_write(outdated=self._is_current) else {}
+            self._old_jobs = {step.name: self._old_job(step, old) for step in self._steps_to_run if old}
+
+    def write_parts(self) -> None:
+        if not self._to_write:
             say("Nothing to do: every row is already done.")
-        for _, same_model in itertools.groupby(works, lambda work: _engine_key(work.task.step.config)):
-            self._generate(output, group := list(same_model), retry)
-            if any(all_failed(work.inventory) for work in group):
+        for steps in _stages(self._steps_to_run):
+            try:
+                self._run_stage(steps)
+            except RefusedError:
+                if self._is_new:
+                    self.output.discard_if_unused()
+                raise
+            if any(self._watch(step).has_failed() for step in steps):
                 break
-        report = JobReport.of(output, inventories)
-        if report.state == "complete":
-            with contextlib.suppress(StorageError):  # the results are whole even if leftovers cannot be deleted
-                output.tidy()
-        show(report.describe(), *closing_lines(output, inventories, report, files))
-        for folder, inventory in zip(output.folders, inventories, strict=True):
-            check_any_succeeded(folder, inventory)
-        return report
 
-    def _old_output(self, reuse: str | os.PathLike[str]) -> JobOutput:
-        old, step = JobOutput.open(reuse)
-        if old.location == self._location:
-            raise RefusedError("--reuse names this job's own folder; give the new job another --output")
-        return JobOutput(step.location, (step,)) if step else old
+    def check_errors(self) -> None:
+        """Raises `DraftlineError` if too many rows of any step have failed."""
+        for step in self.job.steps:
+            self._watch(step).check()
 
-    def _open(self) -> tuple[JobOutput, Input]:
-        output = JobOutput.find(self._location)
-        self._steps, files = find_input(self._steps, self._location, output)
-        self._input = files
-        if skipped := files.skipped:
-            say(f"Skipping {len(skipped):,} file(s) of another format, such as {skipped[0]}")
-        output = output or self._create(files)
-        if not self._is_new:
-            refuse_changes(output, self._steps, files, self._limit)
-        return output, files
+    @property
+    def _is_current(self) -> bool:
+        return self.output.folders[0].manifest.format_version == FORMAT_VERSION
 
-    def _create(self, files: Input) -> JobOutput:
-        refuse_occupied(self._location)
-        checkpoints = [self._checked_model(step) for step in self._steps]
-        check_before_input(self._steps, checkpoints)
-        ids = [uuid.uuid4().hex for _ in self._steps]
-        existed = self._location.exists()
+    @property
+    def _steps_to_run(self) -> list[Step[Any]]:
+        return [step for step in self.job.steps if step.name in self._to_write]
+
+    def _create(self, location: Location) -> JobOutput:
+        refuse_occupied(location)
+        job_id, existed = uuid.uuid4().hex, location.exists()
         try:
-            survey = checked_survey(files, self._first, self._limit, staging_of(self._location, ids[0]), self._map)
-            schemas = input_schemas(self._steps, survey.schema)
-            pools = [self._pool(step) for step in self._steps]
-            plan = survey.plan(
-                widest(self._steps).decoding, self._first.output.rows_per_part, max(pool.actors for pool in pools)
-            )
-            manifests = [
-                _manifest(step, job_id, checkpoint, pool, survey, plan.with_columns(schema))
-                for step, job_id, checkpoint, pool, schema in zip(
-                    self._steps, ids, checkpoints, pools, schemas, strict=True
-                )
-            ]
-            output = JobOutput.create(self._location, manifests)
+            manifests = self.job.plan(self._executor, job_id, staging_of(location, job_id))
+            output = JobOutput.create(location, manifests)
         except BaseException:
             with contextlib.suppress(StorageError):
-                discard_staging(self._location, ids[0])
+                discard_staging(location, job_id)
             if not existed:
-                self._location.remove_if_empty()
+                location.remove_if_empty()
             raise
-        for warning in survey.warnings:
+        for warning in manifests[0].warnings:
             say(f"warning: {warning}")
-        self._is_new = output.folders[0].manifest.job_id == ids[0]
+        self._is_new = output.folders[0].manifest.job_id == job_id
         return output
 
-    def _checked_model(self, step: Step) -> Checkpoint:
-        with step.named():
-            checkpoint = self._loader.checkpoint(step.config)
-            refuse_on_any_hardware(step.config)
-        return checkpoint
+    def _units_to_write(self, *, outdated: bool) -> dict[str, set[Unit]]:
+        """By step, for those that have any. `outdated` takes in the parts of an older format."""
+        found: dict[str, set[Unit]] = {}
+        for step in self.job.steps:
+            inventory = self.inventories[step.name]
+            units = set(inventory.missing).union(*(found.get(source.name, ()) for source in step.sources))
+            for unit, footer in inventory.done.items():
+                if (self._retry and footer.totals.has_errors) or (outdated and footer.format_version < FORMAT_VERSION):
+                    units.add(unit)
+            if step.whole_set and any(source.name in found for source in step.sources):
+                units.update(inventory.done)
+            if units:
+                found[step.name] = units
+        return found
 
-    def _prepare(
-        self,
-        output: JobOutput,
-        files: Input,
-        inventories: Sequence[Inventory],
-        retry: bool,
-        old: JobOutput | None,
-    ) -> list[_Work]:
-        """What each step has left to do, once all is checked that can be before a model loads."""
-        works: dict[str, _Work] = {}
-        for step, folder, inventory in zip(self._steps, output.folders, inventories, strict=True):
-            parent = step.path[-1] if step.path else None
-            units = {unit for unit, footer in inventory.done.items() if retry and footer.totals.failed}
-            units |= {*inventory.missing, *(works[parent].units if parent in works else ())}
-            if not units:
-                continue
-            inventory.done = {unit: footer for unit, footer in inventory.done.items() if unit not in units}
-            inventory.missing = sorted(units)
-            ErrorWatch(folder, inventory, step.config.output.max_error_fraction).check()
-            task = Task(
-                step=self._resolved(step, folder),
-                folder=folder,
-                reader=files.reader(folder.manifest.plan, output.staging),
-                parent=output.step(parent) if parent else None,
-                old=OldJob.choose(old, folder.manifest) if old else None,
-            )
-            works[folder.manifest.name] = _Work(task, inventory, units)
-        if works:
-            output.make_step_folders()
-            (output.staging / "writable").write(b"")
-            reading = {unit for work in works.values() if not work.task.parent for unit in work.units}
-            files.stage_again(output.folders[0].manifest.plan, reading, output.staging, self._map)
-        return list(works.values())
+    def _get_ready(self) -> dict[str, set[Unit]]:
+        """Checks and stages what the parts that are left need. Returns their units by step."""
+        job, output, executor = self.job, self.output, self._executor
+        to_write = self._units_to_write(outdated=True)
+        if not self._is_new:
+            refuse_other_sampler(output)
+            for step in job.steps if not self._retry else ():
+                self._watch(step).check_so_far()
+            job.bind(self._reader.plan.columns())
+            for step in job.steps:
+                if step.name in to_write or not self._is_current:
+                    job.resolve(step, executor)
+        output.make_step_folders()
+        (output.staging / "writable").write(b"")
+        job.input.stage_again(self._reader.plan, set().union(*to_write.values()), output.staging, executor.map)
+        if not self._is_current:
+            self.output = migrated(job, output, list(self.inventories.values()), self._reader, executor.loader)
+        return to_write
 
-    def _resolved(self, step: Step, folder: OutputFolder) -> Step:
-        with step.named():
-            refuse_other_sampler(folder)
-            config = keep_resolved(folder.manifest, step.config)
-            checkpoint = self._loader.checkpoint(config)
-        pool = self._pool(step)
-        with step.named():
-            return step.with_config(pin(config, checkpoint, choose(config, [], pool.hardware)))
+    def _old_job(self, step: Step[Any], old: JobOutput) -> OldJob | None:
+        if not isinstance(step, Generate):
+            return None
+        try:
+            checkpoint = self._executor.loader.checkpoint(step.settings)
+            return OldJob.choose(old, self.output.step(step.name).manifest, checkpoint)
+        except NothingToCopyError as reason:
+            whose = f" for step {step.name}" if step.name else ""
+            say(f"warning: nothing is copied from {old.location}{whose}: {reason}")
+            return None
 
-    def _generate(self, output: JobOutput, works: Sequence[_Work], retry: bool) -> None:
-        """Run steps that share a model on one pool of actors, and add their parts to the inventories."""
-        tasks, units = [work.task for work in works], sorted(set().union(*(work.units for work in works)))
-        config, total = tasks[0].step.config, tasks[0].folder.manifest.plan.rows_total
-        pool = self._pool(tasks[0].step)
-        self._announce(tasks, pool, len(units))
-        for work in works:
-            while work.inventory.damaged:
-                part = work.task.folder.location / work.inventory.damaged.pop().part_name
+    def _run_stage(self, steps: Sequence[Step[Any]]) -> None:
+        units = sorted(set().union(*(self._to_write[step.name] for step in steps)))
+        inventories = {step.name: self.inventories[step.name] for step in steps}
+        stage = self._stage(steps, len(units))
+        for name, inventory in inventories.items():
+            while inventory.damaged:
+                part = self.output.step(name).location / inventory.damaged.pop().part_name
                 say(f"warning: {part} is damaged, so it is written again")
                 part.remove()
-        watches = [ErrorWatch(work.task.folder, work.inventory, config.output.max_error_fraction) for work in works]
-        advise = self._is_new and self._first.model.dtype == "auto"
-        ledger = start_ledger(pool.actors)
-        try:
-            with (
-                JobProgress(ledger, total - sum(unit.rows for unit in units), total, advise=advise) as progress,
-                running(units, config, tasks, pool, retry=retry, loader=self._loader, ledger=ledger) as outcomes,
-            ):
-                for outcome in outcomes:
-                    progress.stored += outcome.unit.rows
-                    for work, watch, footer in zip(works, watches, outcome.footers, strict=True):
-                        work.inventory.done[outcome.unit] = footer
-                        watch.check()
-        except RefusedError:
-            if self._is_new:
-                output.discard_if_unused()
-            raise
-        finally:
-            ray.kill(ledger)
-        for work in works:
-            work.inventory.missing = [unit for unit in units if unit not in work.inventory.done]
-            if work.inventory.missing:
+            for unit in units:
+                inventory.done.pop(unit, None)
+            inventory.missing = units
+        watches = [self._watch(step) for step in steps]
+        with (
+            self._executor.running(stage, units) as running,
+            JobProgress(
+                stage, inventories, running.activity, self._store_warning, advise=self._is_new and self._advise
+            ) as progress,
+        ):
+            for outcome in running.outcomes:
+                outcome.check()
+                progress.add(outcome)
+                for inventory, watch, footer in zip(inventories.values(), watches, outcome.footers, strict=True):
+                    inventory.done[outcome.unit] = footer
+                    watch.check_so_far()
+        for inventory in inventories.values():
+            inventory.missing = [unit for unit in units if unit not in inventory.done]
+            if inventory.missing:
                 raise DraftlineError("the job stopped before its last part; run the same command to resume")
 
-    def _announce(self, tasks: Sequence[Task], pool: Pool, parts: int) -> None:
-        config, manifest = tasks[0].step.config, tasks[0].folder.manifest
+    def _stage(self, steps: Sequence[Step[Any]], parts: int) -> Stage:
+        """Announces the steps, and has one that needs the whole set decide."""
+        lead = next((step for step in steps if step.model_key), steps[0])
+        placement = self._executor.place(placed_by(lead))
         say(
-            *([f"Steps    {', '.join(task.folder.manifest.name for task in tasks)}"] if manifest.step else []),
-            f"Model    {config.model.name} ({config.model.dtype})",
-            f"Backend  {config.engine.backend}: {manifest.backend_reason}",
-            *([] if manifest.path else self._input.describe(manifest.plan)),
-            pool.describe(),
+            *([f"Steps    {', '.join(step.name for step in steps)}"] if lead.name else []),
+            *lead.describe(),
+            *(self.job.input.describe(self._reader.plan) if self.job.steps[0] in steps else []),
+            placement.description,
             *([] if self._is_new else [f"Resuming with {parts:,} part(s) to run"]),
         )
+        footers = (footer for step in steps for footer in self.inventories[step.name].done.values())
+        return Stage(
+            tasks=[self._task(step) for step in steps],
+            settings=placed_by(lead),
+            device="cuda" if placement.hardware.gpu else "cpu",
+            output=self.output,
+            reader=self._reader,
+            loader=self._executor.loader,
+            retry=self._retry,
+            context_length=next((footer.context_length for footer in footers if footer.context_length), None),
+        )
 
-    def _map(self, function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
-        self._connect()
-        return map(function, items) if local else ray.get([ray.remote(function).remote(item) for item in items])
+    def _task(self, step: Step[Any]) -> Task:
+        if not step.whole_set:
+            return Task(step, self.output.staging, old=self._old_jobs.get(step.name))
+        units, sources = list(self._reader.plan.units()), self.output.step(step.name).manifest.sources
+        digest = parent_digest([self.inventories[name] for name in sources], units)
+        scratch, executor = self.output.staging / f"{step.name}-{digest}", self._executor
+        step.prepare(WholeSet(units, self.output, self._reader, scratch, executor.map_width(), executor.map))
+        return Task(step, scratch, digest)
 
-    def _pool(self, step: Step) -> Pool:
-        self._connect()
-        with step.named():
-            pool = await_pool(step.config)
-        for warning in set(pool.warnings) - self._warned:  # now, since a pinned device no longer shows the cause
-            say(f"warning: {warning}")
-        self._warned.update(pool.warnings)
-        return pool
+    def _watch(self, step: Step[Any]) -> ErrorWatch:
+        return ErrorWatch(self.output.step(step.name), self.inventories[step.name], self._allowed_errors)
 
-    def _connect(self) -> None:
-        self._resources.enter_context(ray_session(self._first.cluster.address))
-
-
-def _manifest(step: Step, job_id: str, checkpoint: Checkpoint, pool: Pool, survey: Survey, plan: Plan) -> Manifest:
-    with step.named():
-        RowEncoder(checkpoint, step.config.input)
-        choice = choose(step.config, [] if step.path else survey.decodings, pool.hardware)
-    return Manifest(
-        format_version=FORMAT_VERSION,
-        job_id=job_id,
-        sampler_version=SAMPLER_VERSION,
-        created_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        model_revision=checkpoint.revision,
-        backend_reason=choice.reason,
-        settings=storable_settings(pin(step.config, checkpoint, choice)),
-        versions=library_versions(),
-        plan=plan,
-        step=step.rules,
-        path=step.path,
-    )
+    def _store_warning(self, step: str, text: str) -> None:
+        """A worker's warning goes in the manifest, so that it stays with the data."""
+        manifests, had = [folder.manifest for folder in self.output.folders], self.output.step(step).manifest
+        if text not in had.warnings and len(had.warnings) < _MOST_WARNINGS:
+            now = had.updated(warnings=[*had.warnings, text])
+            with contextlib.suppress(DraftlineError):  # the workers report a store that has failed
+                self.output.folders[0].check_still_ours()
+                self.output = self.output.rewritten([now if each is had else each for each in manifests])
 
 
-def _engine_key(config: JobConfig) -> object:
-    return config.engine_settings().model_dump(), config.cluster.model_dump()
+def _old_output(reuse: PathLike, location: Location) -> JobOutput:
+    old, step = JobOutput.open(reuse)
+    if old.location == location:
+        raise RefusedError("--reuse names this job's own folder; give the new job another --output")
+    return JobOutput(step.location, (step,)) if step else old
+
+
+def _stages(steps: Sequence[Step[Any]]) -> Iterator[list[Step[Any]]]:
+    """Runs of steps that share at most one model. A step over the whole set starts a new one, to wait for its rows."""
+    stage: list[Step[Any]] = []
+    for step in steps:
+        other_model = step.model_key and any(each.model_key not in (None, step.model_key) for each in stage)
+        if stage and (step.whole_set or other_model):
+            yield stage
+            stage = []
+        stage.append(step)
+    if stage:
+        yield stage

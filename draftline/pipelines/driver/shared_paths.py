@@ -3,48 +3,55 @@
 import contextlib
 import glob
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from draftline.actors.cluster import ray_session, with_absolute_folders
-from draftline.configs import JobConfig
+from draftline.actors.cluster import ray_session
 from draftline.errors import RefusedError
+from draftline.pipelines.config import JobConfig
 from draftline.pipelines.store.locations import Location
 
+_PATH_SETTINGS = re.compile(
+    r"(steps\.\w+\.)?(?:(?P<model>model(\.name|\.adapter)?)|model\.mtp_head|against)"
+    r"|input\.(seeds\.columns\..+\.)?paths|output\.path"
+)
 _REMEDY = "use s3:// for data and a hub id for the model, or a folder mounted at the same path on every node"
 
 
 def with_absolute_paths(config: JobConfig) -> JobConfig:
     """`config` with its local paths made independent of this process's working directory and home."""
-
-    def absolute(path: str | None) -> str | None:
-        return path if not path or path.startswith("hf://") else str(Location.parse(path))
-
-    changes = {
-        "model": with_absolute_folders(config.model),
-        "input": config.input.model_copy(update={"paths": [absolute(path) for path in config.input.paths]}),
-        "output": config.output.model_copy(update={"path": absolute(config.output.path)}),
-    }
-    steps = [
-        step.model_copy(update={"model": with_absolute_folders(step.model)}) if step.model else step
-        for step in config.steps
-    ]
-    return config.model_copy(update=changes | ({"steps": steps} if steps else {}))
+    values = config.model_dump(mode="json", exclude_unset=True)
+    for _, holder, key, is_model in _paths(values):
+        path = holder[key]
+        is_local = not is_model or path.startswith(("/", ".", "~")) or os.path.isdir(path)  # or else it is a hub id
+        if is_local and "://" not in path.removeprefix("file://"):
+            holder[key] = str(Location.parse(path))
+    return JobConfig.parse(values)
 
 
 def local_paths(config: JobConfig) -> list[tuple[str, str]]:
     """(setting, path) for each absolute local path."""
-    models = {"model": config.model} | {f"steps.{step.name}.model": step.model for step in config.steps if step.model}
-    keys = ("name", "adapter", "mtp_head")
-    named = [(f"{setting}.{key}", getattr(model, key)) for setting, model in models.items() for key in keys]
-    named += [*(("input.paths", path) for path in config.input.paths), ("output.path", config.output.path)]
-    return [(setting, path) for setting, path in named if path and os.path.isabs(path)]
+    found = _paths(config.model_dump(mode="json", exclude_unset=True))
+    return [(setting, holder[key]) for setting, holder, key, _ in found if os.path.isabs(holder[key])]
+
+
+def _paths(values: Any, setting: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any, bool]]:
+    """Each path in dumped settings: its dotted key, what holds it, its key there, and whether it may be a hub id."""
+    for key, value in values.items() if isinstance(values, dict) else enumerate(values):
+        name = value.get("name") if isinstance(key, int) and isinstance(value, dict) else key
+        dotted = (*setting, name) if isinstance(name, str) else setting
+        if isinstance(value, dict | list):
+            yield from _paths(value, dotted)
+        elif isinstance(value, str) and (found := _PATH_SETTINGS.fullmatch(".".join(dotted))):
+            yield found[0], values, key, bool(found["model"])
 
 
 def check_shared(config: JobConfig) -> None:

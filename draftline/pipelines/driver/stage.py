@@ -2,32 +2,30 @@
 
 from collections import Counter
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 import pyarrow as pa
 import ray
 
+from draftline.actors.model import Batch, Loader, Model
 from draftline.actors.pool import await_pool, plan_pool
-from draftline.actors.worker import Loader, Worker
-from draftline.actors.worker_ledger import start_ledger
-from draftline.configs import JobConfig
+from draftline.actors.remote_ledger import RemoteLedger
+from draftline.configs import InputConfig
 from draftline.console import say
 from draftline.engine.table import results_table
 from draftline.errors import RefusedError, invalid_row
-from draftline.pipelines.driver.execute import actor_pool
-from draftline.pipelines.driver.plan import choose, pin
+from draftline.pipelines.config import JobConfig
+from draftline.pipelines.driver.executors import calls_to_fill
+from draftline.pipelines.driver.ray_executor import actor_pool
+from draftline.pipelines.generation.samples import Samples
 from draftline.pipelines.input.columns import check_prompt_source
-from draftline.pipelines.input.rows import RowReader, Source
-from draftline.pipelines.part_writer import log_notes
+from draftline.pipelines.input.source import Source
+from draftline.pipelines.steps.generate import Generate
 from draftline.prompts.arrow_records import as_records, record_values
-from draftline.prompts.columns import (
-    find_column,
-    id_candidates,
-    id_text,
-    missing_column,
-    prompt_candidates,
-)
-from draftline.prompts.rows import Row, RowEncoder
+from draftline.prompts.columns import find_column, id_candidates, id_text, missing_column, prompt_candidates
+from draftline.prompts.layouts import ends_with_assistant, final_assistant_refusal
+from draftline.prompts.rows import Row
 
 _REPEATS_IDS = "draftline_repeats_ids"  # a dataset hands its context on to those made from it
 _UNIQUE_ID = "_draftline_id"
@@ -35,7 +33,7 @@ _ROWS_PER_BLOCK = 128
 _WAIT_FOR_ACTORS_S = 24 * 3600
 
 
-def generate(dataset: "ray.data.Dataset", config: JobConfig, *, _loader: Loader | None = None) -> "ray.data.Dataset":
+def generate(dataset: "ray.data.Dataset", config: JobConfig) -> "ray.data.Dataset":
     """A lazy dataset with a job's output columns: one row for each candidate, or one error row, in no fixed order.
 
     `dataset` needs an id column, since ids key the randomness. Where it holds several candidates of one row, as an
@@ -48,23 +46,28 @@ def generate(dataset: "ray.data.Dataset", config: JobConfig, *, _loader: Loader 
         )
     if config.steps:
         raise RefusedError("generate is a single stage; run a recipe's steps with run_job, or call it once for each")
-    loader = _loader or Loader()
+    return generate_with(Loader(), dataset, config)
+
+
+def generate_with(loader: Loader, dataset: "ray.data.Dataset", config: JobConfig) -> "ray.data.Dataset":
+    dated = config.input.model_copy(update={"date": config.input.date or datetime.now(UTC).date()})
+    [step] = config.model_copy(update={"input": dated}).build_steps()
+    assert isinstance(step, Generate)
     # Asking for columns that Ray does not know yet would run the earlier stages. The actors check each block too.
     columns = dataset.columns(fetch_if_missing=False)
     if columns:
-        _source(columns, config)
+        _source(columns, config.input)
     may_repeat = _are_results(columns) if columns else dataset.context.get_config(_REPEATS_IDS, False)
     if may_repeat and config.input.id_column in (None, "id"):
         dataset = dataset.sort("id").map_batches(_with_unique_ids, batch_size=None, batch_format="pyarrow")
-    checkpoint = loader.checkpoint(config)
-    RowEncoder(checkpoint, config.input)
+    step.check(loader)
     pool = plan_pool(config)
     if not pool.room:
         pool = await_pool(config)
     if pool.room >= pool.actors and ray.cluster_resources().get("CPU", 0) - pool.actors * pool.cpus < 1:
         pool = replace(pool, cpus=0)  # the pipeline's other stages would wait for ever for a CPU
-    choice = choose(config, [], pool.hardware)
-    say(f"Backend  {choice.backend}: {choice.reason}", pool.describe(), *(f"warning: {text}" for text in pool.warnings))
+    step.resolve(pool.hardware, [], loader)
+    say(*step.describe(), pool.describe(), *(f"warning: {text}" for text in pool.warnings))
 
     rows_per_block = config.output.rows_per_part or _ROWS_PER_BLOCK
     results = dataset.repartition(target_num_rows_per_block=rows_per_block)
@@ -73,21 +76,19 @@ def generate(dataset: "ray.data.Dataset", config: JobConfig, *, _loader: Loader 
     if 1 < pool.actors <= pool.room:  # or the first to load would take every block of a small dataset
         results.context.wait_for_min_actors_s = _WAIT_FOR_ACTORS_S
     return results.map_batches(
-        Generate,
-        fn_constructor_args=(pin(config, checkpoint, choice), loader, start_ledger(pool.actors)),
+        GenerateActor,
+        fn_constructor_args=(step, loader, RemoteLedger(pool.actors)),
         batch_size=rows_per_block,
-        **actor_pool(pool, config, rows_per_block),
+        **actor_pool(pool, calls_to_fill(config, rows_per_block)),
     )
 
 
-class Generate:
-    def __init__(self, config: JobConfig, loader: Loader, ledger: Any) -> None:
-        self._config = config
-        self._rows = RowReader(config)
-        self._worker = Worker(config, loader, ledger)
+class GenerateActor:
+    def __init__(self, step: Generate, loader: Loader, ledger: RemoteLedger) -> None:
+        self._step, self._model = step, Model(step.settings, loader, ledger.join())
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        source = _source(block.column_names, self._config)
+        source = _source(block.column_names, self._step.settings.input)
         ids = [id_text(value) for value in block[source.id_column].to_pylist()]
         if _UNIQUE_ID in block.column_names:
             ids = [unique or own for unique, own in zip(block[_UNIQUE_ID].to_pylist(), ids, strict=True)]
@@ -98,28 +99,31 @@ class Generate:
                 f"{own}/{at}" if own and at else own for own, at in zip(ids, block["index"].to_pylist(), strict=True)
             ]
         records = as_records(block)
-        rows = [self._row(*each, source) for each in zip(ids, record_values(records), strict=True)]
+        rows = [
+            self._row(row_id, record or {}, source) for row_id, record in zip(ids, record_values(records), strict=True)
+        ]
+        if self._step.settings.input.final_assistant is None and (
+            answered := sum(ends_with_assistant(r.prompt) for r in rows)
+        ):
+            raise final_assistant_refusal(answered)
+        samples = Samples(rows, self._step.encoder(self._model.checkpoint))
         # Ray keeps a task's id when it runs the task again.
-        batch = f"{ray.get_runtime_context().get_task_id()}:{rows[0].id if rows else ''}"
-        with self._worker.generating(batch, lambda: rows) as results:
-            log_notes(results)
-            return results_table(results, records)
+        name = f"{ray.get_runtime_context().get_task_id()}:{rows[0].id if rows else ''}"
+        samples.add(self._model.generate(name, lambda: Batch(samples.requests(), block.nbytes)))
+        return results_table(samples.results(range(len(rows))), records)
 
-    def _row(self, row_id: str | None, record: dict[str, Any] | None, source: Source) -> Row:
-        row = Row(row_id or "", f"row {row_id!r}" if row_id else "a row", self._config.decoding)
+    def _row(self, row_id: str | None, record: dict[str, Any], source: Source) -> Row:
         if row_id is None:
-            row.error = invalid_row(f"its {source.id_column} is empty")
-        else:
-            self._rows.fill(row, record or {}, source)
-        return row
+            return Row("", "a row", self._step.settings.decoding, error=invalid_row(f"its {source.id_column} is empty"))
+        return self._step.prompting.row(row_id, f"row {row_id!r}", record, source)
 
 
-def _source(columns: list[str], config: JobConfig) -> Source:
-    id_column = find_column(tuple(columns), id_candidates(config.input))
+def _source(columns: list[str], config: InputConfig) -> Source:
+    id_column = find_column(tuple(columns), id_candidates(config))
     if id_column is None:
         raise missing_column("generate needs an id column", columns, "add one named id, or set input.id_column")
-    check_prompt_source(config.input, columns)
-    return Source("the dataset", "dataset", find_column(tuple(columns), prompt_candidates(config.input)), id_column)
+    check_prompt_source(config, columns)
+    return Source("the dataset", "dataset", find_column(tuple(columns), prompt_candidates(config)), id_column)
 
 
 def _are_results(columns: list[str]) -> bool:

@@ -4,24 +4,26 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-import yaml
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+from ruamel.yaml import YAML
 
 import draftline
 from draftline.actors.cluster import environment
-from draftline.configs import JobConfig
 from draftline.console import first_line, last_line, say
 from draftline.errors import DraftlineError, RefusedError
+from draftline.pipelines.config import JobConfig
 from draftline.pipelines.driver.shared_paths import local_paths, with_absolute_paths
+from draftline.pipelines.functions import Functions
 
 # The settings and the script below travel as a module, not as `working_dir`: each node unpacks that afresh, so nodes
 # that share Ray's folder would delete the driver's working directory under it.
@@ -36,23 +38,28 @@ while [ -z "$python" ] && [ "${pid:-0}" -gt 1 ]; do
     pid=$(ps -o ppid= -p $pid 2>/dev/null | tr -d ' ')
 done
 [ -x "$python" ] || python=python
-exec "$python" -m "$@" "$(dirname "$0")/job.yaml"
+here=$(dirname "$0")
+set -- "$@" "$here/job.yaml"
+for file in "$here"/functions-*/*; do [ -f "$file" ] && set -- "$@" --functions "$file"; done
+exec "$python" -m "$@"
 """
 _NETWORK_ERRORS = (OSError, RuntimeError, aiohttp.ClientError)
 _OUTAGE_LIMIT_S = 120
 _REFUSED, _FAILED, _INTERRUPTED = 2, 1, 130
 
 
-def submit_job(config: JobConfig, *, address: str, wait: bool = True) -> int:
-    """Ship this package and `config`, and follow the job's log. Returns its exit status, or 0 if not `wait`.
+def submit_job(config: JobConfig, *, address: str, wait: bool = True, functions: Sequence[Path] = ()) -> int:
+    """Ship this package, `config` and the files of `functions`, and follow the job's log.
 
+    Returns its exit status, or 0 if not `wait`.
     Nothing of this process's environment is sent, since a job's environment is visible to the cluster's users.
     """
-    if not config.input.paths or not config.output.path:
+    if not (config.input.paths or config.input.seeds) or not config.output.path:
         raise RefusedError("a job needs input.paths and output.path; add them to the settings file or with --set")
+    Functions.load(functions).close()  # a file that cannot be loaded is refused here
     config = with_absolute_paths(config)
     url = _jobs_url(address)
-    with _refusals(url), _shipment(config) as runtime_env:
+    with _refusals(url), _shipment(config, functions) as runtime_env:
         client = _connect(url)
 
         def start(arguments: str) -> str:
@@ -117,14 +124,16 @@ def _refusals(url: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _shipment(config: JobConfig) -> Iterator[dict[str, Any]]:
+def _shipment(config: JobConfig, functions: Sequence[Path]) -> Iterator[dict[str, Any]]:
     """The job's runtime environment. The settings go as a file, which the job's listing does not show."""
     settings = config.model_dump(mode="json", exclude_unset=True, exclude={"cluster": {"address"}})
     with tempfile.TemporaryDirectory() as folder:
         parcel = Path(folder, _PARCEL)
         parcel.mkdir()
-        # Quoted, since PyYAML would leave bare some text that YAML 1.2 reads as a number, such as 1e3.
-        (parcel / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False, default_style='"'))
+        YAML(pure=True).dump(settings, parcel / "job.yaml")
+        for number, file in enumerate(functions):
+            (parcel / f"functions-{number:03}").mkdir()
+            shutil.copy(file, parcel / f"functions-{number:03}")
         (parcel / "run.sh").write_text(_RUN_SCRIPT)
         yield {"py_modules": [str(parcel), os.path.dirname(draftline.__file__)], "excludes": ["__pycache__"]}
 

@@ -14,29 +14,33 @@ _SAMPLE_ROWS = 3
 def closing_lines(
     output: JobOutput, inventories: Sequence[Inventory], report: JobReport, source: Input
 ) -> Iterator[str]:
-    manifest = output.folders[0].manifest
-    if manifest.plan.limit and report.seconds and report.rows_done and not report.reused_candidates:
+    if output.folders[0].manifest.plan.limit and report.seconds and report.rows_done and not report.reused_candidates:
         yield from _projection(report, source.count_rows())
     steps = list(zip(output.folders, inventories, strict=True))
-    writing = [step for step in steps if step[0].manifest.config.decoding.strategy != "score"]
-    yield from _samples(*(writing or steps)[-1])
+    generating = [step for step in steps if step[0].manifest.has_model]
+    writing = [step for step in generating if step[0].manifest.config.decoding.strategy != "score"]
+    for folder, inventory in (writing or generating)[-1:]:
+        yield from _samples(folder, inventory)
     for folder, inventory in steps:
-        if any(footer.totals.failed or footer.totals.expression_errors for footer in inventory.done.values()):
+        if any(footer.totals.has_errors for footer in inventory.done.values()):
             yield f"  error    {first_error(folder, inventory)}"
 
 
 def first_error(folder: OutputFolder, inventory: Inventory) -> str:
-    unit = min(unit for unit, each in inventory.done.items() if each.totals.failed or each.totals.expression_errors)
+    unit = min(unit for unit, footer in inventory.done.items() if footer.totals.has_errors)
     part = folder.read_part(unit, ["error_code", "error_message"])
     return "{error_code}: {error_message}".format(**part.drop_null()[:1].to_pylist()[0])
 
 
 def _samples(folder: OutputFolder, inventory: Inventory) -> Iterator[str]:
     if good := [unit for unit, footer in inventory.done.items() if footer.totals.kept]:
-        part = folder.read_part(min(good), ["id", "text", "score", *(["kept"] if folder.manifest.step else [])])
-        rows = {row["id"]: row for row in reversed(part.drop_null().to_pylist()) if row.get("kept", True)}
-        for row in list(reversed(rows.values()))[:_SAMPLE_ROWS]:  # the first candidate of each
-            yield f"  sample   {row['id']!r} (score {row['score']:.2f}): {textwrap.shorten(row['text'], 160)!r}"
+        part = folder.read_part(min(good), ["id", "text", "score", "kept"])
+        rows = {
+            row["id"]: row for row in reversed(part.filter(part["kept"]).to_pylist())
+        }  # the first candidate of each
+        for row in list(reversed(rows.values()))[:_SAMPLE_ROWS]:
+            score = "" if row["score"] is None else f" (score {row['score']:.2f})"
+            yield f"  sample   {row['id']!r}{score}: {textwrap.shorten(row['text'], 160)!r}"
 
 
 def _projection(report: JobReport, rows: int | None) -> Iterator[str]:

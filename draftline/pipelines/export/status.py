@@ -38,8 +38,11 @@ class JobReport:
     seconds: float = field(default=0.0, compare=False)
     """How long parts were under way, over all runs. Start-up and pauses are left out."""
     finish_reasons: dict[str, int] = field(default_factory=dict)
+    drop_reasons: dict[str, int] = field(default_factory=dict)
+    candidates: int = 0
     rows_kept: int = 0
     reused_candidates: int = 0
+    kernel_paths: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     steps: dict[str, "JobReport"] = field(default_factory=dict)
 
@@ -48,10 +51,13 @@ class JobReport:
         steps: dict[str, JobReport] = {}
         for folder, inventory, seconds in zip(output.folders, inventories, _seconds(inventories), strict=True):
             report = cls._of_parts(str(folder.location), [inventory], seconds)
-            total, path = folder.manifest.plan.rows_total, folder.manifest.path
-            if path:  # its rows are known only as the earlier step keeps them
-                total = steps[path[-1]].rows_kept if path[-1] in steps else report.rows_done
-            steps[folder.manifest.name] = replace(report, rows_total=total)
+            manifest, total = folder.manifest, folder.manifest.plan.rows_total
+            read = manifest.sources if len(manifest.sources) > 1 else manifest.path[-1:]
+            if manifest.sources and not inventory.missing:
+                total = report.rows_done
+            elif read:  # its rows are known only as the earlier steps keep them
+                total = sum(steps[name].rows_kept for name in read if name in steps) or report.rows_done
+            steps[manifest.name] = replace(report, rows_total=total, warnings=[*manifest.warnings, *report.warnings])
         *_, last = steps.values()
         if not output.is_recipe:
             return last
@@ -71,6 +77,7 @@ class JobReport:
         totals = sum((each.totals() for each in inventories), Totals())
         done, missing = (sum(len(getattr(each, name)) for each in inventories) for name in ("done", "missing"))
         problems = [problem for each in inventories for problem in _problems(each)]
+        paths = sorted({path for each in inventories for footer in each.done.values() for path in footer.kernel_paths})
         return cls(
             output=output,
             state="incomplete" if missing or problems else "complete",
@@ -88,14 +95,13 @@ class JobReport:
             problems=problems,
             seconds=seconds,
             finish_reasons=totals.finish_reasons,
+            drop_reasons=totals.drop_reasons,
+            candidates=totals.candidates,
             rows_kept=totals.kept,
             reused_candidates=totals.reused,
-            warnings=list(_warnings(totals)),
+            kernel_paths=paths,
+            warnings=list(_warnings(totals, paths)),
         )
-
-    @property
-    def candidates(self) -> int:
-        return sum(count for reason, count in self.finish_reasons.items() if reason != "error")
 
     def as_dict(self) -> dict[str, Any]:
         values = asdict(replace(self, steps={}))
@@ -117,7 +123,8 @@ class JobReport:
             per_step = f", {self.tokens_per_step:.2f} tokens per step" if self.tokens_per_step else ""
             lines.append(f"  drafts   {self.drafted_tokens:,} drafted, {self.accepted_tokens:,} accepted{per_step}")
         if self.reused_candidates:
-            lines.append(f"  reused   {self.reused_candidates:,} of {self.candidates:,} candidates")
+            generated = sum(count for reason, count in self.finish_reasons.items() if reason != "error")
+            lines.append(f"  reused   {self.reused_candidates:,} of {generated:,} candidates")
         if self.seconds:
             lines.append(f"  time     {self.speed()}")
         lines += [f"  warning  {warning}" for warning in self.warnings]
@@ -133,7 +140,8 @@ class JobReport:
 
     def _funnel(self) -> str:
         failed = f", {self.rows_failed:,} failed" if self.rows_failed else ""
-        return f"{self.rows_done:,} rows{failed}, {self.candidates:,} candidates, {self.rows_kept:,} kept"
+        dropped = f" (dropped: {_listed(self.drop_reasons)})" if self.drop_reasons else ""
+        return f"{self.rows_done:,} rows{failed}, {self.candidates:,} candidates, {self.rows_kept:,} kept{dropped}"
 
 
 def read_report(output: str | os.PathLike[str], *, verify: bool = False) -> JobReport:
@@ -169,7 +177,11 @@ def _problems(inventory: Inventory) -> Iterable[str]:
     yield from (f"{name} is not part of this job; move it away" for name in inventory.foreign)
 
 
-def _warnings(totals: Totals) -> Iterable[str]:
+def _warnings(totals: Totals, kernel_paths: Sequence[str]) -> Iterable[str]:
+    if len(kernel_paths) > 1:
+        yield f"its rows are a mixture ({'; '.join(kernel_paths)}), so no one machine would repeat them all to the bit"
+    if sum(totals.not_reused.values()) > totals.rows / 2:
+        yield f"--reuse copied little: of {totals.rows:,} rows, {_listed(totals.not_reused)}"
     cut_off = totals.finish_reasons.get("length", 0)
     replies = cut_off + totals.finish_reasons.get("stop", 0)
     if cut_off and cut_off >= _CUT_OFF_SHARE_TO_WARN * replies:
@@ -179,7 +191,7 @@ def _warnings(totals: Totals) -> Iterable[str]:
         )
     if totals.expression_errors:
         yield (
-            f"columns or keep failed on {totals.expression_errors:,} candidate(s), which were not kept; "
+            f"an expression or a function failed on {totals.expression_errors:,} candidate(s), which were not kept; "
             "their error_message says why, and TRY_CAST gives null in place of an error"
         )
     if totals.rows > totals.failed and not totals.kept:

@@ -10,8 +10,8 @@ _OPTIONAL_COLUMNS = (
 )
 
 
-def check_prompt_source(config: InputConfig, columns: list[str]) -> None:
-    """Refuse settings under which no row with these columns could have its whole prompt."""
+def check_named_columns(config: InputConfig, columns: list[str]) -> None:
+    """Refuse settings that name a column which is not there, or that would pass over a column of images."""
     names = tuple(columns)
     for key in _OPTIONAL_COLUMNS:
         named = getattr(config, key)
@@ -19,6 +19,12 @@ def check_prompt_source(config: InputConfig, columns: list[str]) -> None:
             raise missing_column(f"no column is named {named!r}", columns, f"correct input.{key}")
     if images := find_column(names, image_candidates(config)):
         raise unread_images(images, "set input.image_column: null")
+
+
+def check_prompt_source(config: InputConfig, columns: list[str]) -> None:
+    """Refuse settings under which no row with these columns could have its whole prompt."""
+    check_named_columns(config, columns)
+    names = tuple(columns)
     if config.template is not None:
         for variable in Template(config.template).variables:
             if not find_column(names, (variable,)):

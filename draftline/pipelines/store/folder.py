@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,7 +13,17 @@ from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.locations import TEMPORARY_NAME, Location
 from draftline.pipelines.store.manifest import Manifest, parse_manifest
-from draftline.pipelines.store.parts import Footer, Totals, decode_footer, decode_part, encode_part
+from draftline.pipelines.store.migrations import migrate_part
+from draftline.pipelines.store.parts import (
+    FORMAT_VERSION,
+    Footer,
+    Totals,
+    decode_footer,
+    decode_part,
+    encode_part,
+    joined_digest,
+)
+from draftline.pipelines.store.rows import VERDICT_COLUMNS, with_plain_verdicts
 
 MANIFEST = "_manifest.json"
 _STAGED = "_staged"
@@ -83,7 +92,7 @@ class OutputFolder:
         data = part.read() or b""
         try:
             if footer := decode_footer(data):
-                return decode_part(data, columns), footer
+                return self._decode(data, footer, unit, columns), footer
         except (pa.ArrowException, OSError, UnicodeError):
             pass
         raise DamagedPartError(f"{part} is damaged; run the job again with --verify, which replaces it")
@@ -95,7 +104,7 @@ class OutputFolder:
 
     def commit(self, unit: Unit, table: pa.Table, footer: Footer, *, replace: bool) -> Footer:
         """Returns the footer of the part that stands, which is another writer's if that was first."""
-        data = encode_part(table, footer)
+        data = encode_part(table if self.manifest.step else table.drop_columns(list(VERDICT_COLUMNS)), footer)
         self.check_still_ours()
         written = (self.location / unit.part_name).write(data, replace=replace)
         return footer if written else self.footer_of(unit) or footer
@@ -109,8 +118,8 @@ class OutputFolder:
                 "machines do not share it, and output.path must be s3:// or a shared disk"
             )
 
-    def inventory(self, parent: Inventory | None = None, *, verify: bool = False) -> Inventory:
-        """`parent` is that of the step which this one reads. `verify` reads each part whole, not only its footer."""
+    def inventory(self, sources: Sequence[Inventory] = (), *, verify: bool = False) -> Inventory:
+        """`sources` are those of the steps that this one reads. `verify` reads each part whole, not only its footer."""
         names = set(self.location.names())
         units = list(self.manifest.plan.units())
         present = [unit for unit in units if unit.part_name in names]
@@ -119,10 +128,11 @@ class OutputFolder:
         found = Inventory(verified=verify)
         unplanned = names - {unit.part_name for unit in units}
         found.foreign = sorted(name for name in unplanned if name.endswith(".parquet") and name[0] not in "._")
+        of_whole_set = self.manifest.whole_set and parent_digest(sources, units)
         for unit in units:
             footer = footers.get(unit)
             if footer and self._belongs(footer, unit):
-                if parent is None or (unit in parent.done and parent.done[unit].digest == footer.parent_digest):
+                if not sources or footer.parent_digest == (of_whole_set or parent_digest(sources, [unit])):
                     found.done[unit] = footer
                     continue
             elif footer and footer.job_id != self.manifest.job_id:
@@ -132,8 +142,19 @@ class OutputFolder:
             found.missing.append(unit)
         return found
 
+    def _decode(self, data: bytes, footer: Footer, unit: Unit, columns: Sequence[str] | None) -> pa.Table:
+        """Every part reads with a step's columns, whatever its format, and a plain job's too."""
+        if footer.format_version < FORMAT_VERSION:
+            table = migrate_part(decode_part(data), self.manifest, unit)
+        elif self.manifest.step:
+            table = decode_part(data, columns)
+        else:
+            stored = columns and [name for name in {*columns, "id", "error_code"} if name not in VERDICT_COLUMNS]
+            table = with_plain_verdicts(decode_part(data, stored))
+        return table.select(columns) if columns else table
+
     def _belongs(self, footer: Footer, unit: Unit) -> bool:
-        has_its_rows = bool(self.manifest.path) or footer.totals.rows == unit.rows
+        has_its_rows = bool(self.manifest.sources) or footer.totals.rows == unit.rows
         return (footer.job_id, footer.unit) == (self.manifest.job_id, unit.number) and has_its_rows
 
     def _footer(self, unit: Unit, verify: bool = False) -> Footer | None:
@@ -142,14 +163,22 @@ class OutputFolder:
         if tail is None:
             return None
         footer = decode_footer(tail) or decode_footer(part.read() or b"")
-        lacks_counts = footer and footer.totals.rows and not footer.totals.finish_reasons  # as in format 1
-        if not (footer and (verify or lacks_counts)):
+        if not footer or (footer.format_version == FORMAT_VERSION and not verify):
             return footer
         try:
-            table = self.read_part(unit, None if verify else ["finish_reason"])
+            table = self.read_part(unit)
         except DamagedPartError:
             return None
-        return _with_counts(footer, table) if lacks_counts else footer
+        if footer.format_version == FORMAT_VERSION:
+            return footer
+        counts = Totals.of(table, branches=True, generates=True)  # an older footer lacks some of them
+        lacking = {name: getattr(counts, name) for name in ("finish_reasons", "drop_reasons", "candidates", "kept")}
+        return footer.model_copy(update={"totals": footer.totals.model_copy(update=lacking)})
+
+
+def parent_digest(sources: Sequence[Inventory], units: Sequence[Unit]) -> str:
+    """That of a part made from these units of `sources`. While one of them is missing, no part has it."""
+    return joined_digest([each.done[unit].digest if unit in each.done else "-" for unit in units for each in sources])
 
 
 def staging_of(location: Location, job_id: str) -> Location:
@@ -179,9 +208,3 @@ def refuse_occupied(location: Location) -> None:
             f"the output folder {location} already holds other files ({', '.join(others[:3])}); "
             "choose a new or empty folder"
         )
-
-
-def _with_counts(footer: Footer, part: pa.Table) -> Footer:
-    reasons = Counter(part["finish_reason"].to_pylist())
-    counts = {"finish_reasons": dict(reasons), "kept": reasons.total() - reasons["error"]}
-    return footer.model_copy(update={"totals": footer.totals.model_copy(update=counts)})

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from draftline.errors import RefusedError
 from draftline.pipelines.store.folder import MANIFEST, Inventory, OutputFolder, staging_of, tidy
 from draftline.pipelines.store.locations import Location
-from draftline.pipelines.store.manifest import FORMAT_VERSION, Manifest, RecipeManifest, parse_manifest
+from draftline.pipelines.store.manifest import Manifest, RecipeManifest, parse_manifest
+from draftline.pipelines.store.parts import FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,22 @@ class JobOutput:
             raise RefusedError(f"{location} is not a job's output folder: it has no {MANIFEST}; check the path")
         own, above = output.folders[0], location.path.rpartition("/")[0]
         recipe = cls.find(location.sibling(above)) if above and own.manifest.step and not output.is_recipe else None
-        return (recipe, own) if recipe and own in recipe.folders else (output, None)
+        same = [each for each in recipe.folders if each.manifest.job_id == own.manifest.job_id] if recipe else []
+        return (recipe, same[0]) if recipe and same and same[0].location == location else (output, None)
 
     @classmethod
     def create(cls, location: Location, manifests: Sequence[Manifest]) -> "JobOutput":
         """If another driver was first, the job that it made."""
-        stored = RecipeManifest(format_version=FORMAT_VERSION, steps=manifests) if manifests[0].step else manifests[0]
-        (location / MANIFEST).write(stored.model_dump_json(indent=1).encode(), replace=False)
+        (location / MANIFEST).write(_encoded(manifests), replace=False)
         return cls.open(str(location))[0]
+
+    def rewritten(self, manifests: Sequence[Manifest]) -> "JobOutput":
+        """The same job under these manifests. The one that counts is written last, in one atomic step."""
+        folders = tuple(OutputFolder(each.location, new) for each, new in zip(self.folders, manifests, strict=True))
+        output = JobOutput(self.location, folders)
+        output.make_step_folders(replace=True)
+        (self.location / MANIFEST).write(_encoded(manifests))
+        return output
 
     @property
     def is_recipe(self) -> bool:
@@ -55,21 +64,21 @@ class JobOutput:
 
     def step(self, name: str) -> OutputFolder:
         names = [folder.manifest.name for folder in self.folders]
-        if name not in names or not name:
+        if name not in names:
             known = f"its steps are {', '.join(names)}" if names[0] else "it has no steps"
             raise RefusedError(f"{self.location} has no step {name!r}; {known}")
         return self.folders[names.index(name)]
 
     def inventories(self, *, verify: bool = False) -> list[Inventory]:
-        found: dict[str | None, Inventory] = {}
+        found: dict[str, Inventory] = {}
         for folder in self.folders:
-            parent = found.get(folder.manifest.step.parent) if folder.manifest.step else None
-            found[folder.manifest.name] = folder.inventory(parent, verify=verify)
+            sources = [found[name] for name in folder.manifest.sources if name in found]
+            found[folder.manifest.name] = folder.inventory(sources, verify=verify)
         return list(found.values())
 
-    def make_step_folders(self) -> None:
+    def make_step_folders(self, *, replace: bool = False) -> None:
         for folder in self.folders if self.is_recipe else ():
-            (folder.location / MANIFEST).write(folder.manifest.model_dump_json(indent=1).encode(), replace=False)
+            (folder.location / MANIFEST).write(folder.manifest.model_dump_json(indent=1).encode(), replace=replace)
 
     def tidy(self) -> None:
         for location in {self.location, *(folder.location for folder in self.folders)}:
@@ -84,3 +93,8 @@ class JobOutput:
             (folder.location / MANIFEST).remove()
             folder.location.remove_if_empty()
         (self.location / MANIFEST).remove()
+
+
+def _encoded(manifests: Sequence[Manifest]) -> bytes:
+    stored = RecipeManifest(format_version=FORMAT_VERSION, steps=manifests) if manifests[0].step else manifests[0]
+    return stored.model_dump_json(indent=1).encode()

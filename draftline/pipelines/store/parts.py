@@ -1,5 +1,6 @@
 """The Parquet parts, and the totals that each carries in its footer."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -14,14 +15,15 @@ from pydantic import BaseModel
 from draftline.pipelines.input.schema import json_columns
 from draftline.prompts.arrow_records import FromJson, record_values
 
-EXPRESSION_ERROR = "expression_error"
-"""The one error that a candidate can have while its siblings stay sound."""
+FORMAT_VERSION = 3
+CANDIDATE_ERRORS = ("expression_error", "function_error")
+"""The errors that a candidate can have while its siblings stay sound."""
 _FOOTER_KEY = b"draftline"
-_COUNTERS = ("errors", "finish_reasons")
+_COUNTERS = ("errors", "finish_reasons", "drop_reasons", "not_reused")
 
 
 class Totals(BaseModel):
-    """`rows` and `errors` count input rows. A prompt counts once, however many candidates it has."""
+    """`rows` and `errors` count the rows that a step read. A prompt counts once, however many candidates it has."""
 
     rows: int = 0
     errors: dict[str, int] = {}
@@ -30,8 +32,12 @@ class Totals(BaseModel):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     verified_steps: int = 0
+    not_reused: dict[str, int] = {}
+    """The rows that `--reuse` could not copy, by the reason."""
     # The rest count output rows.
     finish_reasons: dict[str, int] = {}
+    drop_reasons: dict[str, int] = {}
+    candidates: int = 0
     kept: int = 0
     reused: int = 0
     expression_errors: int = 0
@@ -40,30 +46,42 @@ class Totals(BaseModel):
     def failed(self) -> int:
         return sum(self.errors.values())
 
+    @property
+    def has_errors(self) -> bool:
+        return bool(self.errors or self.expression_errors)
+
     def __add__(self, other: "Totals") -> "Totals":
         sums = {name: value + getattr(other, name) for name, value in self if name not in _COUNTERS}
         counts = {name: Counter(getattr(self, name)) + Counter(getattr(other, name)) for name in _COUNTERS}
         return Totals(**sums, **counts)
 
     @classmethod
-    def of(cls, part: pa.Table) -> "Totals":
-        """All that a part's rows tell, which leaves out speculation and reuse."""
-        first = pc.equal(part["index"], 0).to_numpy()
-        sound = pc.is_null(part["error_code"]).to_numpy()
-        has_sound = np.bincount(np.cumsum(first) - 1, sound) > 0
-        generated = pc.not_equal(part["finish_reason"], "scored")
-        return cls(
+    def of(cls, part: pa.Table, *, branches: bool, generates: bool) -> "Totals":
+        """All that a part's rows tell, which leaves out speculation and reuse.
+
+        With `branches`, each row that the step read gave all the candidates of one id. Only a step that `generates`
+        counts tokens, since the others hand on replies that are counted already.
+        """
+        first = pc.equal(part["index"], 0).to_numpy() if branches else np.ones(len(part), bool)
+        has_sound = np.bincount(np.cumsum(first) - 1, pc.is_null(part["error_code"]).to_numpy()) > 0
+        totals = cls(
             rows=int(first.sum()),
             errors=_counts(part["error_code"].filter(first).filter(~has_sound)),
-            prompt_tokens=_total(pc.list_value_length(part["prompt_token_ids"]).filter(first)),
-            generated_tokens=_total(pc.list_value_length(part["token_ids"]).filter(generated)),
-            finish_reasons=_counts(part["finish_reason"]),
-            kept=_total(part["kept"]) if "kept" in part.column_names else int(sound.sum()),
-            expression_errors=_total(pc.equal(part["error_code"], EXPRESSION_ERROR)),
+            drop_reasons=_counts(part["drop_reason"]),
+            candidates=len(part) - _total(pc.equal(part["finish_reason"], "error")),
+            kept=_total(part["kept"]),
+            expression_errors=_total(pc.is_in(part["error_code"], pa.array(CANDIDATE_ERRORS))),
         )
+        if generates:
+            totals.prompt_tokens = _total(part["prompt_tokens"].filter(first))
+            totals.generated_tokens = _total(part["completion_tokens"])
+            totals.finish_reasons = _counts(part["finish_reason"])
+        return totals
 
 
 class Footer(BaseModel):
+    format_version: int = 2
+    """Formats 1 and 2 did not say. `migrations` tells them apart by their columns."""
     job_id: str
     unit: int
     totals: Totals
@@ -75,7 +93,16 @@ class Footer(BaseModel):
     digest: str = ""
     """Of what a step's part hands on to later steps."""
     parent_digest: str = ""
-    """That of the part which these rows came from. Once it differs, this part is out of date."""
+    """That of the parts which these rows came from. Once it differs, this part is out of date."""
+    kernel_paths: list[str] = []
+    """The devices and kernels that generated its rows, copied ones too. Rows from two of them may differ in bits."""
+    context_length: int | None = None
+    """The engine's, which a backend may have cut to fit its memory."""
+
+
+def joined_digest(digests: Sequence[str]) -> str:
+    """The `parent_digest` of a part that was made from parts with these digests."""
+    return digests[0] if len(digests) == 1 else hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
 
 
 def encode_part(table: pa.Table, footer: Footer) -> bytes:
@@ -113,7 +140,7 @@ def input_values(inputs: pa.Array | pa.ChunkedArray, schema: pa.Schema) -> list[
 
 
 def _counts(column: pa.ChunkedArray) -> dict[str, int]:
-    return {each["values"]: each["counts"] for each in pc.value_counts(column).to_pylist()}
+    return {each["values"]: each["counts"] for each in pc.value_counts(column.drop_null()).to_pylist()}
 
 
 def _total(column: pa.ChunkedArray) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import draftline
-from draftline.actors.worker import Loader
+from draftline.actors.model import Loader
 from draftline.pipelines.export.train_head import train_head_from_output
 
 STORED = Path(__file__).parents[2] / "fixtures" / "head-format-1"

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftline import DraftlineError, RefusedError
-from draftline.actors.worker import Loader
+from draftline.actors.model import Loader
 from draftline.pipelines.export.export import export_results
 from draftline.pipelines.export.report import write_page
 from draftline.pipelines.export.status import read_report

@@ -1,4 +1,4 @@
-"""What a run's workers must remember across their own deaths, kept in one small actor beside the driver.
+"""What a run's workers must remember across their own deaths, kept beside the driver.
 
 It dies with the driver, so a killed driver or Ctrl-C never counts against a row.
 """
@@ -6,11 +6,8 @@ It dies with the driver, so a killed driver or Ctrl-C never counts against a row
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ray
-
-from draftline.actors.cluster import beside_driver
 from draftline.actors.notices import Notice, Repeats
 
 _LOAD_DEATHS_PER_ACTOR = 5
@@ -32,11 +29,24 @@ class History:
     running: bool = False
 
 
+@dataclass
+class Tally:
+    """How far one step has come with one part."""
+
+    rows: int = 0
+    rows_done: int = 0
+    candidates: int = 0
+    kept: int = 0
+    """Of the candidates that have been judged so far."""
+
+
+Tallies = dict[tuple[str, int], Tally]
+"""By step and unit number."""
+
+
 class Effort(NamedTuple):
     """What one worker's engine has done since it started."""
 
-    rows_in_hand: float = 0
-    """Input rows that have a result but are not yet stored."""
     tokens: int = 0
     running: int = 0
     """Requests that are being computed."""
@@ -50,22 +60,25 @@ class Activity:
     seconds: float
     """Since the first worker loaded its model; 0 until then."""
     started: bool
-    """Whether any worker has begun to load it."""
+    """Whether any worker has."""
+    loading: bool
     workers: int
-    """Those that are generating now."""
+    """Those that are up now."""
     planned_workers: int
     restarts: int
     effort: Effort
     """Summed over the workers."""
+    tallies: Tallies
+    """Of the units that workers have in hand."""
     notices: list[Notice]
     """Those that came since the last look."""
 
 
 class Ledger:
-    def __init__(self, actors: int) -> None:
-        self._actors = actors
+    def __init__(self, actors: int, context_length: int | None = None) -> None:
+        self._actors, self._context_length = actors, context_length
         self._histories: dict[str, History] = {}
-        self._reports: dict[str, tuple[float, Effort]] = {}
+        self._reports: dict[str, tuple[float, Effort, Tallies]] = {}
         self._starts: Counter[str] = Counter()
         self._unfinished_loads = self._fruitless_starts = 0
         self._first_loaded: float | None = None
@@ -73,12 +86,11 @@ class Ledger:
         self._notices: list[Notice] = []
         self._repeats = Repeats()
 
-    def loading(self, actor_id: str = "") -> str | None:
-        """A worker is about to load the model. Returns why it should not, since Ray would restart it for ever."""
-        self._starts[actor_id] += 1
-        self._unfinished_loads += 1
+    def starting(self, worker: str = "") -> str | None:
+        """A worker has started. Returns why it should give up, if it should, since Ray would restart it for ever."""
+        self._starts[worker] += 1
         self._fruitless_starts += 1
-        if self._unfinished_loads > _LOAD_DEATHS_PER_ACTOR * self._actors:
+        if self._unfinished_loads >= _LOAD_DEATHS_PER_ACTOR * self._actors:
             return (
                 "the workers keep dying while they load the model, most often for lack of memory; "
                 "lower engine.kv_cache_gib or cluster.actors, or use a larger machine"
@@ -88,9 +100,17 @@ class Ledger:
             return f"the workers keep dying without finishing a row ({cause}); try a lower engine.max_sequences"
         return None
 
-    def loaded(self) -> None:
+    def loading(self) -> int | None:
+        """A worker is about to load the model. Returns the context length that the job is held to, if any."""
+        self._unfinished_loads += 1
+        return self._context_length
+
+    def loaded(self, context_length: int) -> int:
+        """Returns the job's context length, which the first engine to load has set."""
         self._unfinished_loads = 0
         self._first_loaded = self._first_loaded or time.monotonic()
+        self._context_length = self._context_length or context_length
+        return self._context_length
 
     def dying(self, cause: str, batches: list[str]) -> None:
         self._cause = cause
@@ -115,6 +135,10 @@ class Ledger:
             self._fruitless_starts = 0
         history.on_trial = rows
 
+    def stored(self) -> None:
+        """A worker that has no model has finished a unit."""
+        self._fruitless_starts = 0
+
     def end(self, batch: str) -> None:
         self._fruitless_starts = 0
         history = self._history(batch)
@@ -122,8 +146,8 @@ class Ledger:
         if not history.deaths:  # otherwise keep it: Ray may replay a task whose output was lost
             del self._histories[batch]
 
-    def report(self, process: str, effort: Effort) -> None:
-        self._reports[process] = (time.monotonic(), effort)
+    def report(self, process: str, effort: Effort, tallies: Tallies) -> None:
+        self._reports[process] = (time.monotonic(), effort, tallies)
 
     def notify(self, notice: Notice) -> None:
         if self._repeats.is_new(notice):
@@ -131,28 +155,26 @@ class Ledger:
 
     def activity(self) -> Activity:
         now = time.monotonic()
-        live = [effort for when, effort in self._reports.values() if now - when < _STALE_REPORT_S]
-        ever = [effort for _, effort in self._reports.values()]
+        reports = list(self._reports.values())
+        live = [(effort, tallies) for when, effort, tallies in reports if now - when < _STALE_REPORT_S]
+        ever = [effort for _, effort, _ in reports]
         notices, self._notices = self._notices, []
         return Activity(
             seconds=now - self._first_loaded if self._first_loaded else 0,
             started=bool(self._starts),
+            loading=self._unfinished_loads > 0 and not self._first_loaded,
             workers=min(len(live), self._actors),
             planned_workers=self._actors,
             restarts=self._starts.total() - min(len(self._starts), self._actors),
             effort=Effort(
-                rows_in_hand=sum(effort.rows_in_hand for effort in live),
                 tokens=sum(effort.tokens for effort in ever),
-                running=sum(effort.running for effort in live),
+                running=sum(effort.running for effort, _ in live),
                 finished=sum(effort.finished for effort in ever),
                 finished_tokens=sum(effort.finished_tokens for effort in ever),
             ),
+            tallies={part: tally for _, tallies in live for part, tally in tallies.items()},
             notices=notices,
         )
 
     def _history(self, batch: str) -> History:
         return self._histories.setdefault(batch, History())
-
-
-def start_ledger(actors: int) -> Any:
-    return ray.remote(Ledger).options(**beside_driver()).remote(actors)

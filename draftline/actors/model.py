@@ -1,0 +1,201 @@
+"""A worker's model: many parts share its one engine, and a row that keeps killing the process is set aside."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from draftline.actors.ledger import Effort, History, Ledger, Tally
+from draftline.configs import Settings
+from draftline.decoding.types import Request, Result, Update
+from draftline.engine.admission import admission_order
+from draftline.engine.backends import create_engine, require_device
+from draftline.engine.protocol import Engine
+from draftline.engine.thread import EngineDeadError, EngineThread
+from draftline.errors import DraftlineError, RowError
+from draftline.models.checkpoint import Checkpoint
+
+# One death is usually a lost machine, so only the second starts a search for the row at fault.
+_DEATHS_BEFORE_SEARCH = 2
+_SOLO_DEATHS_TO_SET_ASIDE = 2
+_SEARCH_GROUP_ROWS = 32
+_MOST_INPUT_BYTES = 64 * 2**20  # no further batch enters while those under way hold this much
+
+
+class Loader:
+    """Where a worker's model comes from. Tests and benchmarks give their executor a trivial one."""
+
+    def checkpoint(self, settings: Settings) -> Checkpoint:
+        return Checkpoint.open(settings.model)
+
+    def engine(self, settings: Settings) -> Engine:
+        return create_engine(settings.engine_settings())
+
+
+@dataclass(eq=False)
+class Batch:
+    """Requests that enter the engine together, and their results so far by position."""
+
+    requests: Sequence[Request]
+    nbytes: int = 0
+    """The size of the rows that the caller holds while it waits."""
+    tally: Tally = field(default_factory=Tally)
+    """Its `rows_done` goes up with each result."""
+    results: dict[int, Result] = field(default_factory=dict)
+    waiting: int = 0
+    settled: threading.Event = field(default_factory=threading.Event)
+
+
+class Model:
+    """Each part calls `generate` on a thread of its own. The engine loads when the first request needs it."""
+
+    def __init__(self, settings: Settings, loader: Loader, ledger: Ledger) -> None:
+        self._settings, self._loader, self._ledger = settings, loader, ledger
+        self.engine: EngineThread | None = None
+        self._failure: DraftlineError | None = None
+        self._full_backlog = 2 * settings.engine.max_sequences
+        self._admission = threading.Lock()  # batches enter one at a time
+        self._changed = threading.Condition()
+        self._backlog = self._finished = self._finished_tokens = 0
+        self._batches: dict[str, Batch] = {}
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return self._loader.checkpoint(self._settings)
+
+    def generate(self, name: str, make_batch: Callable[[], Batch]) -> list[Result]:
+        """One result for each request, in order. `name` identifies these requests across restarts.
+
+        `make_batch` is called only when the engine is about to need it, so a death costs and implicates few batches.
+        """
+        with self._admission:
+            self._wait_until(self._has_room)
+            batch = make_batch()
+            if not batch.requests:
+                return []
+            engine = self.engine or self._load()
+            history = self._ledger.begin(name)
+            is_suspect = history.deaths >= _DEATHS_BEFORE_SEARCH
+            self._wait_until(lambda: not (is_suspect and self._batches))
+            self._batches[name] = batch
+            if is_suspect:
+                self._search(engine, name, batch, history)
+            else:
+                self._submit(engine, batch, range(len(batch.requests)))
+        self._await(batch)
+        self._ledger.end(name)
+        with self._changed:
+            del self._batches[name]
+            self._changed.notify_all()
+        return [batch.results[position] for position in range(len(batch.requests))]
+
+    def effort(self) -> Effort:
+        stats = self.engine.stats() if self.engine else {}
+        tokens = stats.get("generated_tokens") or stats.get("prompt_tokens", 0)  # scoring generates none
+        return Effort(int(tokens), int(stats.get("running_requests", 0)), self._finished, self._finished_tokens)
+
+    def close(self) -> None:
+        """Frees the engine. Callers that are still waiting get an error."""
+        self._fail(DraftlineError("the model was closed"))
+        if self.engine:
+            self.engine.close()
+
+    def _load(self) -> EngineThread:
+        """A backend may cut the context to fit its GPU, so every engine of a job is held to the first one's."""
+        try:
+            require_device(self._settings.engine.device)
+            engine = self._start(self._ledger.loading())
+            if (agreed := self._ledger.loaded(engine.context_length)) != engine.context_length:
+                engine.close()
+                engine = self._start(agreed)
+        except Exception as error:
+            described = DraftlineError(f"the model did not load: {type(error).__name__}: {error}")
+            self._fail(error if isinstance(error, DraftlineError) else described)
+            raise self._failure or described from None
+        self.engine = engine
+        return engine
+
+    def _start(self, context_length: int | None) -> EngineThread:
+        settings = self._settings
+        if context_length:
+            model = settings.model.model_copy(update={"max_length": context_length})
+            settings = settings.model_copy(update={"model": model})
+        return EngineThread(lambda: self._loader.engine(settings))
+
+    def _has_room(self) -> bool:
+        held = sum(batch.nbytes for batch in self._batches.values())
+        return self._backlog < self._full_backlog and held < _MOST_INPUT_BYTES
+
+    def _search(self, engine: EngineThread, name: str, batch: Batch, history: History) -> None:
+        """With the engine to itself, runs unproven rows in small groups, and those of a fatal group one by one."""
+        cause = history.cause or "the process was killed"
+        fatal = {position for position, deaths in history.solo_deaths.items() if deaths >= _SOLO_DEATHS_TO_SET_ASIDE}
+        crash = RowError("engine_crash", f"the worker died each time it ran this row, also alone ({cause})")
+        batch.results |= {position: Result.failed(batch.requests[position].id, crash) for position in fatal}
+        groups = [[position] for position in sorted(history.suspects - history.cleared - fatal)]
+        unproven = sorted(set(range(len(batch.requests))) - history.suspects - history.cleared)
+        groups += [unproven[at : at + _SEARCH_GROUP_ROWS] for at in range(0, len(unproven), _SEARCH_GROUP_ROWS)]
+        for group in [*groups, []]:
+            self._ledger.put_on_trial(name, group)
+            self._submit(engine, batch, group or sorted(history.cleared - fatal))
+            self._await(batch)
+
+    def _submit(self, engine: EngineThread, batch: Batch, positions: Sequence[int]) -> None:
+        requests = {batch.requests[position]: position for position in positions}
+        batch.waiting = len(requests)
+        with self._changed:
+            self._backlog += len(requests)
+            if requests and not self._failure:
+                batch.settled.clear()
+            else:
+                batch.settled.set()
+
+        def receive(update: Update | EngineDeadError) -> None:
+            if isinstance(update, EngineDeadError):
+                self._die(update)
+            elif update.result:
+                self._collect(batch, requests[update.request], update.result)
+
+        try:
+            for request in admission_order(list(requests)):
+                engine.submit(request, receive)
+        except EngineDeadError as error:
+            self._die(error)
+
+    def _collect(self, batch: Batch, position: int, result: Result) -> None:
+        if not result.error_code:
+            self._finished += 1
+            self._finished_tokens += sum(candidate.completion_tokens or 0 for candidate in result.candidates)
+        batch.results[position] = result
+        batch.tally.rows_done += 1
+        batch.waiting -= 1
+        if not batch.waiting:
+            batch.settled.set()
+        with self._changed:
+            self._backlog -= 1
+            if self._backlog == self._full_backlog - 1:
+                self._changed.notify_all()
+
+    def _await(self, batch: Batch) -> None:
+        batch.settled.wait()
+        if self._failure:
+            raise self._failure
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._failure or condition())
+        if self._failure:
+            raise self._failure
+
+    def _die(self, error: EngineDeadError) -> None:
+        """In an actor, the ledger's handle ends the process. Otherwise every caller gets the error."""
+        if not self._failure:
+            self._ledger.dying(str(error), list(self._batches))
+            self._fail(error)
+
+    def _fail(self, error: DraftlineError) -> None:
+        with self._changed:
+            self._failure = self._failure or error
+            for batch in self._batches.values():
+                batch.settled.set()
+            self._changed.notify_all()

@@ -1,0 +1,171 @@
+"""Running steps on a pool of actors through Ray Data. A block only names units; its actor reads and writes them."""
+
+import contextlib
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from draftline.actors.cluster import ray_session
+from draftline.actors.ledger import Activity
+from draftline.actors.model import Loader
+from draftline.actors.pool import Pool, await_pool
+from draftline.actors.ray_internals import stoppable_blocks
+from draftline.actors.remote_ledger import RemoteLedger
+from draftline.configs import Sections
+from draftline.console import last_line, say
+from draftline.errors import DraftlineError
+from draftline.pipelines.driver.executors import Placement, Running, parts_at_once
+from draftline.pipelines.driver.worker import Outcome, Stage, Worker
+from draftline.pipelines.input.source import Unit
+
+# The driver spends time and memory on every block before any can start, so a large plan has several units in each.
+_ENOUGH_BLOCKS = 2000
+_BLOCKS_PER_CALL = 16  # with fewer, some actors would be left with whole blocks to do when the others are done
+_TASKS_AHEAD = 4  # for each CPU; results that the caller has not taken yet stay in the object store
+_ANSWER_TIMEOUT_S = 2
+
+
+class RayExecutor(contextlib.ExitStack):
+    """Joins or starts Ray when it is first needed, and leaves it when the block ends."""
+
+    def __init__(self, address: str | None, loader: Loader | None = None) -> None:
+        super().__init__()
+        self.loader, self._address = loader or Loader(), address
+        self._warned: set[str] = set()
+
+    def place(self, settings: Sections) -> Placement:
+        pool = self._pool(settings)
+        return Placement(pool.actors, pool.hardware, pool.describe())
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
+        width, node = self.map_width(), ray.get_runtime_context().get_node_id()
+        if local and next(each for each in ray.nodes() if each["NodeID"] == node)["Resources"].get("CPU", 0) < 1:
+            yield from map(function, items)
+            return
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        task, shared = ray.remote(_apply).options(scheduling_strategy=here if local else "DEFAULT"), ray.put(function)
+        pending: deque[Any] = deque()
+        try:
+            for item in items:
+                pending.append(task.remote(shared, item))
+                if len(pending) > _TASKS_AHEAD * width:
+                    yield ray.get(pending.popleft())
+            while pending:
+                yield ray.get(pending.popleft())
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", error)
+            described = DraftlineError(f"a task failed with {type(cause).__name__}: {last_line(cause)}")
+            raise cause if isinstance(cause, DraftlineError) else described from None
+        finally:
+            for reference in pending:
+                ray.cancel(reference, force=True)
+
+    def map_width(self) -> int:
+        self.enter_context(ray_session(self._address))
+        return max(1, int(ray.cluster_resources().get("CPU", 0)))
+
+    @contextlib.contextmanager
+    def running(self, stage: Stage, units: Sequence[Unit]) -> Iterator[Running]:
+        pool, calls = self._pool(stage.settings), parts_at_once(stage, units)
+        size = max(1, len(units) // max(_ENOUGH_BLOCKS, _BLOCKS_PER_CALL * pool.actors * calls))
+        groups = [[unit._asdict() for unit in units[start : start + size]] for start in range(0, len(units), size)]
+        ledger = RemoteLedger(pool.actors, stage.context_length)
+        with contextlib.ExitStack() as stack:
+            stack.callback(ray.kill, ledger.actor)
+            stack.enter_context(_silenced("ray.data"))
+            dataset = ray.data.from_blocks([pa.Table.from_pylist(group) for group in groups])
+            context = dataset.context
+            context.enable_progress_bars = context.print_on_execution_start = False
+            context.execution_options.preserve_order = False
+            context.execution_no_progress_timeout_s = -1  # a slow job is not a stuck one
+            context.memory_usage_poll_interval_s = None
+            context.target_max_block_size = 1  # bytes, so that no outcome is held back to fill a block
+            context.issue_detectors_config.detectors = []
+            dataset = dataset.map_batches(
+                StepActor,
+                batch_size=1,  # one unit, so that each is reported as soon as it is done
+                fn_constructor_args=(stage, ledger),
+                **actor_pool(pool, min(calls, math.ceil(len(groups) / pool.actors))),
+            )
+            yield Running(_outcomes(stack.enter_context(stoppable_blocks(dataset))), _Watcher(ledger))
+
+    def _pool(self, settings: Sections) -> Pool:
+        self.enter_context(ray_session(self._address))
+        pool = await_pool(settings)
+        for warning in set(pool.warnings) - self._warned:  # now, since a pinned device no longer shows the cause
+            say(f"warning: {warning}")
+        self._warned.update(pool.warnings)
+        return pool
+
+
+class StepActor:
+    def __init__(self, stage: Stage, ledger: RemoteLedger) -> None:
+        self._worker = Worker(stage, ledger.join)
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        outcomes = [self._worker.write(Unit(**fields)) for fields in block.to_pylist()]
+        pa.default_memory_pool().release_unused()  # each of Ray's many threads would keep what its last part took
+        return pa.table({"outcome": [outcome.model_dump_json(exclude_defaults=True) for outcome in outcomes]})
+
+
+def actor_pool(pool: Pool, calls: int) -> dict[str, Any]:
+    """The `map_batches` keywords for actors that each take that many calls at once.
+
+    The caller adds `batch_size`, without which Ray refuses actors that have GPUs.
+    """
+    compute = ray.data.ActorPoolStrategy(
+        size=pool.actors,
+        max_concurrent_calls_per_actor=calls,
+        max_tasks_in_flight_per_actor=calls,
+        enable_true_multi_threading=True,
+    )
+    return {"compute": compute, "batch_format": "pyarrow", **pool.actor_options()}
+
+
+class _Watcher:
+    """Asks the ledger what the workers are doing, and does not wait long for the answer."""
+
+    def __init__(self, ledger: RemoteLedger) -> None:
+        self._actor, self._asked = ledger.actor, None
+
+    def __call__(self) -> Activity | None:
+        asked, self._asked = self._asked or self._actor.activity.remote(), None
+        try:
+            activity: Activity = ray.get(asked, timeout=_ANSWER_TIMEOUT_S)
+        except ray.exceptions.GetTimeoutError:  # the answer is read next time, since it hands over the notices
+            self._asked = asked
+            return None
+        except ray.exceptions.RayError:  # the job itself reports a lost cluster
+            return None
+        return activity
+
+
+def _apply(function: Callable[[Any], Any], item: Any) -> Any:
+    return function(item)
+
+
+def _outcomes(blocks: Iterator[Any]) -> Iterator[Outcome]:
+    try:
+        for block in blocks:
+            yield from map(Outcome.model_validate_json, ray.get(block)["outcome"].to_pylist())
+    except ray.exceptions.RayError as error:
+        raise DraftlineError(f"Ray stopped the job ({last_line(error)}); run the same command to resume") from error
+
+
+@contextlib.contextmanager
+def _silenced(name: str) -> Iterator[None]:
+    console = [handler for handler in logging.getLogger(name).handlers if handler.name == "console"]
+    levels = [handler.level for handler in console]
+    for handler in console:
+        handler.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for handler, level in zip(console, levels, strict=True):
+            handler.setLevel(level)

@@ -1,0 +1,188 @@
+"""The settings of a step that generates: what it may say, how that overrides the job's, and what a resume keeps."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from draftline.configs import DecodingConfig, InputConfig, ModelConfig, Sections, Settings
+from draftline.configs.limits import LIMITS
+from draftline.configs.section import Section
+from draftline.configs.step import StepConfig
+from draftline.engine.backends import Hardware, ResolvedSettings, fingerprint, resolve
+from draftline.errors import RefusedError
+from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.store.locations import Location
+from draftline.pipelines.store.manifest import Manifest, changed
+
+
+class UntilConfig(Section):
+    kept: PositiveInt
+    max_n: int = Field(ge=1, le=LIMITS["n"].value)
+
+    @model_validator(mode="after")
+    def _reachable(self) -> Self:
+        if self.kept > self.max_n:
+            raise ValueError(f"kept ({self.kept}) cannot exceed max_n ({self.max_n})")
+        return self
+
+
+class GenerateConfig(StepConfig):
+    overrides: ClassVar[tuple[str, ...]] = (
+        *("model", "decoding", "speculation", "engine", "cluster"),
+        *("template", "system", "tools", "chat_template_kwargs"),
+    )
+
+    history: str | None = None
+    continuations: list[str] | None = Field(None, min_length=1)
+    until: UntilConfig | None = None
+    template: str | None = None
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    model: ModelConfig | None = None
+    # These stay raw, since each holds only the keys that override the top-level section.
+    decoding: dict[str, Any] | None = None
+    speculation: dict[str, Any] | None = None
+    engine: dict[str, Any] | None = None
+    cluster: dict[str, Any] | None = None
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _name_alone(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("continuations", mode="before")
+    @classmethod
+    def _continuations_as_text(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [str(each) if type(each) is int else each for each in value]
+        return [value] if isinstance(value, str) else value
+
+
+def step_settings(
+    job: Sections, model: ModelConfig | None, own: GenerateConfig, *, is_later: bool, continued: InputConfig | None
+) -> Settings:
+    """The job's settings with the step's on top. `continued` is the input section of the step that `history` names."""
+    if (model := own.model or model) is None:
+        raise RefusedError("no model is named; give --model, or model.name in a settings file", "model")
+    sections = {name: _overridden(job, name, getattr(own, name)) for name in ("speculation", "engine", "cluster")}
+    sections |= {"input": _input(job.input, own, is_later, continued), "decoding": _decoding(job.decoding, own)}
+    return Settings.model_construct(**dict(job) | sections, model=model)  # type: ignore[arg-type]
+
+
+def choose_backend(settings: Settings, decodings: Sequence[DecodingConfig], hardware: Hardware) -> ResolvedSettings:
+    """A backend that covers the rows' own `decodings` too. Those that no backend covers become error rows."""
+    engine, covered = settings.engine_settings(), [settings.decoding]
+    resolved = resolve(engine, covered, hardware)
+    for decoding in decodings:
+        with contextlib.suppress(RefusedError):
+            resolved = resolve(engine, [*covered, decoding], hardware)
+            covered.append(decoding)
+    return resolved
+
+
+def pinned(settings: Settings, checkpoint: Checkpoint, resolved: ResolvedSettings) -> Settings:
+    """`settings` as every worker and every resume must understand them, whatever their working folder or the date."""
+    model = {"revision": checkpoint.commit} if checkpoint.commit else {"name": os.path.abspath(checkpoint.folder)}
+    if settings.model.mtp_head:
+        model["mtp_head"] = str(Location.parse(settings.model.mtp_head))
+    if checkpoint.adapter:
+        model["adapter"] = checkpoint.adapter.pinned
+    resolved_model = resolved.settings.model.model_copy(update=model)
+    return settings.model_copy(update={"model": resolved_model, "engine": resolved.settings.engine})
+
+
+def as_begun(settings: Settings, before: Settings) -> Settings:
+    """`settings`, with whatever they leave open settled as it was when the job began."""
+    model, old = settings.model, before.model
+    same_adapter = old.adapter and old.adapter.rpartition("@")[0] == model.adapter
+    kept = {
+        "model": {
+            "dtype": old.dtype if model.dtype == "auto" else model.dtype,
+            "revision": model.revision or old.revision,
+            "adapter": old.adapter if same_adapter else model.adapter,
+        },
+        "engine": {"backend": before.engine.backend} if settings.engine.backend == "auto" else {},
+        "decoding": {} if "max_tokens" in settings.decoding.written() else {"max_tokens": before.decoding.max_tokens},
+    }
+    return settings.model_copy(update={key: getattr(settings, key).model_copy(update=kept[key]) for key in kept})
+
+
+def engine_changes(before: Settings, now: Settings) -> Iterator[str]:
+    """The settings that make one checkpoint compute other tokens."""
+    for key in ("dtype", "max_length", "quantization"):
+        yield from changed(f"model.{key}", getattr(before.model, key), getattr(now.model, key))
+    if before.model.config_overrides != now.model.config_overrides:
+        yield from changed("model.config_overrides", before.model.config_overrides, now.model.config_overrides)
+    yield from changed("engine.backend", before.engine.backend, now.engine.backend)
+    old, new = (fingerprint(each.engine_settings()) for each in (before, now))
+    for key in old if before.engine.backend == now.engine.backend else ():
+        yield from changed(key, old[key], new.get(key))
+
+
+def checkpoint_changes(stored: Manifest, model: ModelConfig) -> Iterator[str]:
+    """A folder is known by its contents, so it may move. A hub model is known by its name and commit."""
+    before = stored.config.model
+    same_name, same_adapter = _same_place(before.name, model.name), _same_place(before.adapter, model.adapter)
+    is_folder = os.path.isdir(os.path.expanduser(model.name))
+    other_commit = not is_folder and model.revision != before.revision
+    matches = None
+    if is_folder or (same_name and (other_commit or model.adapter)):
+        with contextlib.suppress(RefusedError):  # a finished job needs no model, and any other reports this later
+            matches = Checkpoint.open(model).matches(stored.model_revision)
+    if matches:
+        return
+    if not same_adapter:
+        yield from changed("model.adapter", before.adapter, model.adapter)
+    elif not same_name:
+        yield from changed("model.name", before.name, model.name)
+    elif other_commit:
+        yield from changed("model.revision", before.revision, model.revision)
+    elif matches is not None:
+        yield f"the files of the model {model.name}{' or of its adapter' if model.adapter else ''} have changed"
+
+
+def _same_place(stored: str | None, given: str | None) -> bool:
+    return stored == given or (given is not None and stored == os.path.abspath(os.path.expanduser(given)))
+
+
+def _input(base: InputConfig, own: GenerateConfig, is_later: bool, continued: InputConfig | None) -> InputConfig:
+    """A source row's tools and template arguments go with its own prompt, and stay with its conversation."""
+    chat = continued or base
+    values = base.model_dump(exclude_unset=True) | {
+        "tools": chat.tools,
+        "chat_template_kwargs": chat.chat_template_kwargs | (own.chat_template_kwargs or {}),
+    }
+    values |= {name: getattr(own, name) for name in own.model_fields_set & {"system", "tools"}}
+    if own.template is not None:
+        values |= {"template": own.template, "prompt_column": None}
+    if is_later and own.template is not None:
+        values |= {
+            name: continued and getattr(continued, name) for name in ("tools_column", "chat_template_kwargs_column")
+        }
+    if continued:  # its messages have them already
+        values |= {"system_column": None, "history_column": None}
+    return InputConfig.parse(values)
+
+
+def _decoding(base: DecodingConfig, own: GenerateConfig) -> DecodingConfig:
+    """As a row's own settings override a job's, except that null restores a key's default."""
+    if not own.decoding:
+        return base
+    try:
+        cleared = {key for key, value in base.resolve_aliases(own.decoding).items() if value is None}
+        inherited = {key: value for key, value in base.written().items() if key not in cleared}
+        return base.parse(inherited).override(own.decoding)
+    except RefusedError as refusal:
+        raise RefusedError(f"decoding: {refusal}", refusal.field) from None
+
+
+def _overridden(job: Sections, name: str, own: Mapping[str, Any] | None) -> Section:
+    base: Section = getattr(job, name)
+    try:
+        return base.parse(base.model_dump(exclude_unset=True) | dict(own)) if own else base
+    except RefusedError as refusal:
+        raise RefusedError(f"{name}: {refusal}", refusal.field) from None

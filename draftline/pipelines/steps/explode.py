@@ -1,0 +1,66 @@
+"""`kind: explode`: one candidate for each element of a list."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+
+from draftline.configs.limits import LIMITS
+from draftline.configs.step import Sql, StepConfig
+from draftline.errors import RefusedError, invalid_row
+from draftline.pipelines.functions import Functions
+from draftline.pipelines.steps.base import Step
+from draftline.pipelines.steps.columns import evaluate, with_failures
+from draftline.pipelines.steps.expressions import Expressions
+from draftline.pipelines.steps.part import Part
+from draftline.pipelines.store.rows import filled, row_schema
+
+_USUAL_ITEMS = 8
+
+
+class ExplodeConfig(StepConfig):
+    items: Sql
+    max_items: int = Field(256, ge=1, le=LIMITS["n"].value)
+
+
+class Explode(Step[ExplodeConfig]):
+    Config = ExplodeConfig
+    branches = True
+
+    def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
+        self._items = Expressions({"_items": self.config.items}, scope, {"_items": "items"}, functions)
+        kind = self._items.schema[0].type
+        if not (pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)):
+            example = """from_json(content, '["VARCHAR"]') or string_split(content, chr(10))"""
+            raise RefusedError(f"items must be a list, such as {example}, but it gives {kind}", "items")
+        return [pa.field("item", kind.value_type)]
+
+    def fan_out(self) -> tuple[int, int]:
+        usual = min(_USUAL_ITEMS, self.config.max_items)
+        return usual, usual
+
+    def transform(self, part: Part) -> pa.Table:
+        rows, most = self.parent.read(part), self.config.max_items
+        values, failures = evaluate(self._items, self.scope(rows))
+        lists = values[0].combine_chunks()
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        for row in np.flatnonzero(lengths > most).tolist():
+            failures[row] = invalid_row(f"the list has {lengths[row]:,} elements, more than max_items ({most:,})")
+        rows = with_failures(rows, failures, "items")
+
+        # A row that has no element to give still gives one dropped row, so that it is accounted for.
+        has_items = (lengths > 0) & (lengths <= most)
+        counts = np.where(has_items, lengths, 1)
+        owners = np.repeat(np.arange(len(rows)), counts)
+        is_item = has_items[owners]
+        items = lists.filter(has_items).flatten().take(pa.array(np.cumsum(is_item) - 1, mask=~is_item))
+        columns = {name: rows[name].take(owners) for name in ("input", "root_id", "error_code", "error_message")}
+        columns["id"] = self.parent.child_ids(rows).take(owners)
+        columns["index"] = pa.array(np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners], pa.int32())
+        columns["finish_reason"] = pc.if_else(columns["error_code"].is_valid(), "error", None)
+        if items.type == pa.string():  # so that later steps, such as dedup, take it as the row's text
+            columns["text"] = columns["content"] = items
+        table = filled(columns, row_schema(self.inputs)).append_column("item", items)
+        return table.append_column("drop_reason", pc.if_else(pa.array(is_item), None, "no_items"))
