@@ -7,6 +7,7 @@ text's neighbours change the last bits of its values, and with them a rank or a 
 import contextlib
 import importlib.util
 import json
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -48,8 +49,10 @@ class Encoder:
 
     @property
     def pinned(self) -> ModelConfig:
-        """The model's settings, with its hub commit as the revision."""
-        return self._checkpoint.model.model_copy(update={"revision": self._checkpoint.commit})
+        """The model's settings as any worker can follow them: a hub model's commit, or a folder's absolute path."""
+        model, commit = self._checkpoint.model, self._checkpoint.commit
+        name = model.name if commit else os.path.abspath(self._checkpoint.folder)
+        return model.model_copy(update={"name": name, "revision": commit})
 
     @cached_property
     def revision(self) -> str:
@@ -159,7 +162,7 @@ class Classifier(Encoder):
         if not kinds[0].endswith("ForSequenceClassification"):
             raise RefusedError(f"{model.name} is a {kinds[0]}; classify needs a sequence classifier", "model")
 
-    @property
+    @cached_property
     def has_chat_template(self) -> bool:
         file = self._checkpoint.folder / "tokenizer_config.json"
         with self._loading():

@@ -4,10 +4,15 @@ from typing import Any
 
 from draftline.errors import RefusedError, shortened
 from draftline.pipelines.steps.base import Step
+from draftline.pipelines.steps.classify import Classify
 from draftline.pipelines.steps.compute import Compute
+from draftline.pipelines.steps.decontaminate import Decontaminate
+from draftline.pipelines.steps.dedup import Dedup
+from draftline.pipelines.steps.embed import Embed
 from draftline.pipelines.steps.explode import Explode
 from draftline.pipelines.steps.gather import Gather
 from draftline.pipelines.steps.generate import Generate
+from draftline.pipelines.steps.select import Select
 from draftline.pipelines.steps.union import Union
 
 KINDS: dict[str, type[Step[Any]]] = {
@@ -16,6 +21,11 @@ KINDS: dict[str, type[Step[Any]]] = {
     "explode": Explode,
     "gather": Gather,
     "union": Union,
+    "dedup": Dedup,
+    "decontaminate": Decontaminate,
+    "select": Select,
+    "embed": Embed,
+    "classify": Classify,
 }
 
 

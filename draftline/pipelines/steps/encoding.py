@@ -1,0 +1,103 @@
+"""What the steps that run an encoder, `embed` and `classify`, have in common."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Generic, Literal, TypeVar
+
+import pyarrow as pa
+from pydantic import field_validator
+
+from draftline.actors.model import Loader
+from draftline.configs import ModelConfig
+from draftline.configs.step import Sql, StepConfig
+from draftline.errors import RefusedError, RowError
+from draftline.pipelines.curation.encoders import Encoder, Values
+from draftline.pipelines.input.source import Survey
+from draftline.pipelines.steps.base import Step
+from draftline.pipelines.steps.columns import with_failures
+from draftline.pipelines.steps.values import check_prompts
+from draftline.pipelines.store.manifest import Manifest
+
+E = TypeVar("E", bound=Encoder)
+
+FLOATS = pa.list_(pa.float32())
+TRUNCATED = pa.field("text_truncated", pa.bool_())
+
+
+class EncoderConfig(StepConfig):
+    overrides = ("model",)  # the fingerprint has it, pinned
+
+    model: ModelConfig
+    text: Sql | None = None
+    on_too_long: Literal["error", "truncate"] = "error"
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _name_alone(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class EncoderStep(Step[EncoderConfig], Generic[E]):
+    Config = EncoderConfig
+    encoder_class: type[E]
+
+    @property
+    def model_key(self) -> Hashable:
+        return self.name
+
+    def check(self, loader: Loader) -> None:
+        super().check(loader)
+        self._pin(self.config.model)
+
+    def resume(self, stored: Manifest) -> Iterator[str]:
+        model, before = self.config.model, stored.fingerprint
+        if model.revision is None and model.name == before.get("model.name"):
+            model = model.model_copy(update={"revision": before["model.revision"]})
+        self._pin(model)
+        yield from super().resume(stored)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """A folder is known by its contents alone, so it may move."""
+        model = self._model
+        return {
+            "model.name": model.name if model.revision else None,
+            "model.revision": self._revision,
+            "model.dtype": model.dtype,
+            "model.max_length": model.max_length,
+        }
+
+    def check_input(self, survey: Survey) -> Sequence[str]:
+        return check_prompts(self, self.config.text, survey)
+
+    def manifest_fields(self) -> dict[str, Any]:
+        return super().manifest_fields() | {"model_revision": self._revision}
+
+    def describe(self) -> list[str]:
+        return [f"Model    {self._model.name}"]
+
+    def load(self, device: str) -> None:
+        self.encoder = self.encoder_class(self._model, self.config.on_too_long == "truncate")
+        if self.encoder.revision != self._revision:
+            raise RefusedError(f"a worker finds other files in {self._model.name} than the job began with", "model")
+        self.encoder.load(device)
+        self._turn = threading.Lock()
+
+    def encode(self, rows: pa.Table, encode_row: Callable[[int], Values]) -> tuple[pa.Table, list[Any]]:
+        """`rows` with their errors and `text_truncated`, and each one's values, or None if it has an error."""
+        values: list[Any] = [None] * len(rows)
+        truncated: list[bool | None] = [None] * len(rows)
+        failures = {}
+        # One part at a time, so that each is committed as early as it can be.
+        with self._turn:
+            for row, error_code in enumerate(rows["error_code"].to_pylist()):
+                try:
+                    if error_code is None:
+                        values[row], truncated[row] = encode_row(row)
+                except RowError as error:
+                    failures[row] = error
+        rows = with_failures(rows, failures, "the model")
+        return rows.append_column(TRUNCATED, pa.array(truncated, pa.bool_())), values
+
+    def _pin(self, model: ModelConfig) -> None:
+        encoder = self.encoder_class(model, False)
+        self._model, self._revision = encoder.pinned, encoder.revision

@@ -1,0 +1,118 @@
+"""The values that a step compares or scores: a row's text, and any others that its settings give in SQL."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from draftline.configs import DecodingConfig, InputConfig
+from draftline.configs.step import INPUT
+from draftline.errors import RefusedError, RowError, invalid_row
+from draftline.pipelines.curation.prompt_text import user_text
+from draftline.pipelines.functions import Functions
+from draftline.pipelines.generation.prompting import Prompting
+from draftline.pipelines.input.source import Survey
+from draftline.pipelines.steps.base import Step
+from draftline.pipelines.steps.columns import evaluate, with_failures
+from draftline.pipelines.steps.expressions import Expressions
+from draftline.pipelines.steps.part import Part
+from draftline.prompts.rows import Row
+
+# Without its calls, every reply that only calls tools would have the same empty text.
+_REPLY = "CASE WHEN len(tool_calls) > 0 THEN concat(content, CAST(tool_calls AS VARCHAR)) ELSE content END"
+_ERROR_COLUMNS = ["error_code", "error_message"]
+
+
+class Value:
+    """One of a step's settings that is an SQL value. `fits` tests its type, and `wanted` describes the right one."""
+
+    def __init__(
+        self, key: str, sql: str, scope: pa.Schema, functions: Functions, fits: Callable[[Any], bool], wanted: str
+    ) -> None:
+        self._key, self._sql = key, Expressions({"_value": sql}, scope, {"_value": key}, functions)
+        if not fits(kind := self._sql.schema[0].type):
+            raise RefusedError(f"{key} must be {wanted}, but it gives {kind}", key)
+
+    def of(self, step: Step[Any], rows: pa.Table) -> tuple[pa.Table, pa.ChunkedArray]:
+        """`rows`, with an error for each one that the SQL failed on, and the values."""
+        values, failures = evaluate(self._sql, step.scope(rows))
+        return with_failures(rows, failures, self._key), values[0]
+
+
+class Text:
+    """A step's `text`. Unset, it is a row's reply, or its prompt if no step has replied yet."""
+
+    def __init__(self, step: Step[Any], sql: str | None, scope: pa.Schema, functions: Functions) -> None:
+        self._value = None
+        if not reads_prompts(step, sql):
+            wanted = "text (other values can be cast, as in CAST(input.messages AS VARCHAR))"
+            self._value = Value("text", sql or _REPLY, scope, functions, _is_text, wanted)
+        self.input = step.settings.input
+        """With `from_prompt`: the settings under which a source row's prompt is made, and what is taken of it."""
+        self.from_prompt: Callable[[Any], str | None] = user_text
+
+    def of(self, step: Step[Any], rows: pa.Table, part: Part) -> tuple[pa.Table, pa.ChunkedArray]:
+        """`rows`, with an error for each one that has no text, and the texts."""
+        if self._value:
+            rows, texts = self._value.of(step, rows)
+        else:
+            prompts = source_prompts(self.input, rows, part)
+            failures = {number: row.error for number, row in enumerate(prompts) if row.error}
+            rows = with_failures(rows, failures, "reading the prompt")
+            texts = pa.chunked_array([[self.from_prompt(row.prompt) for row in prompts]], pa.string())
+        missing = invalid_row("it is null; set text to a value that every row has, or drop such rows earlier")
+        return failing(rows, texts.is_null(), missing, "text"), texts.cast(pa.string())
+
+
+def reads_prompts(step: Step[Any], sql: str | None) -> bool:
+    return sql is None and step.maker.name == INPUT
+
+
+def check_prompts(step: Step[Any], sql: str | None, survey: Survey) -> Sequence[str]:
+    """Refuses an input that has no prompts, if they are what the step would read."""
+    if reads_prompts(step, sql) and step.settings.input.template is None:
+        for file in survey.files:
+            if file.rows and not (file.prompt_column or file.format == "openai-batch"):
+                raise RefusedError(f"{file.name} has no prompt column; set text, as in text: input.body", "text")
+    return ()
+
+
+def source_prompts(config: InputConfig, rows: pa.Table, part: Part) -> list[Row]:
+    """The prompt of each row's source row."""
+    source, prompting = part.source, Prompting(config, DecodingConfig())
+    records = source.records()
+    return [
+        # A row's decoding settings have no bearing on its prompt, and may not suit the default ones.
+        prompting.row("", source.origins[root], {**(records[root] or {}), "decoding": None}, source.sources[root])
+        for root in pc.index_in(rows["root_id"], source.ids).to_pylist()
+    ]
+
+
+def failing(rows: pa.Table, where: Any, error: RowError, what: str) -> pa.Table:
+    """Gives `error` to the rows `where` says, unless they have one."""
+    return with_failures(rows, dict.fromkeys(pc.indices_nonzero(where).to_pylist(), error), what)
+
+
+def for_decision(rows: pa.Table, **values: Any) -> pa.Table:
+    """What a decision over the whole set reads of these rows."""
+    errors = [rows[name].combine_chunks() for name in _ERROR_COLUMNS]
+    failure = pa.StructArray.from_arrays(errors, _ERROR_COLUMNS, mask=errors[0].is_null())
+    return pa.table({"id": rows["id"], "index": rows["index"], "failure": failure, **values})
+
+
+def with_verdicts(rows: pa.Table, verdicts: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """`rows` with these columns of their verdicts, and with the errors that they had when they were judged."""
+    for name in _ERROR_COLUMNS:
+        rows = rows.set_column(rows.schema.get_field_index(name), name, pc.struct_field(verdicts["failure"], name))
+    for name in columns:
+        rows = rows.append_column(name, verdicts[name])
+    return rows
+
+
+def dropping(rows: pa.Table, where: Any, reason: str) -> pa.Table:
+    return rows.append_column("drop_reason", pc.if_else(where, reason, pa.scalar(None, pa.string())))
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.json_())
