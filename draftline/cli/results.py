@@ -1,10 +1,11 @@
 """The commands that read a job's results."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from draftline.cli.command import Command
 from draftline.cli.options import Output
 
 app = typer.Typer()
@@ -14,45 +15,101 @@ class ExportFormat(StrEnum):
     JSONL = "jsonl"
     MESSAGES = "messages"
     PREFERENCE = "preference"
+    TABLE = "table"
     OPENAI_BATCH = "openai-batch"
 
 
-@app.command()
+class ReplyForm(StrEnum):
+    FIELDS = "fields"
+    INLINE = "inline"
+
+
+Step = Annotated[str | None, typer.Option(metavar="NAME", help="Take this step's rows, not the last step's.")]
+Where = Annotated[str | None, typer.Option(metavar="SQL", help="Which rows to take, in place of the step's keep.")]
+Columns = Annotated[list[str] | None, typer.Option(metavar="NAME=SQL", help="A column to add. Give it once for each.")]
+Reply = Annotated[str | None, typer.Option(metavar="NAME", help="Take the conversation from this earlier step.")]
+Replies = Annotated[
+    ReplyForm | None, typer.Option(help="Where reasoning and calls go [where the model's chat template reads them].")
+]
+Prompt = Annotated[str | None, typer.Option(metavar="SQL", help="The text that replaces the first user turn.")]
+By = Annotated[str | None, typer.Option(metavar="SQL", help="What ranks a prompt's replies, for preference pairs.")]
+Unique = Annotated[bool, typer.Option("--unique", help="Drop repeated lines.")]
+FunctionFiles = Annotated[
+    list[str] | None, typer.Option(metavar="FILE", help="A Python file of functions for the SQL.")
+]
+
+
+@app.command(cls=Command)
 def export(
     output: Output,
     to: Annotated[
         str, typer.Option(metavar="FILE", help="A .jsonl or .parquet file, local or s3://, or - for standard output.")
     ],
-    file_format: Annotated[ExportFormat, typer.Option("--format", help="What a line holds.")] = ExportFormat.JSONL,
-    step: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Export this step's kept rows, not the last step's.")
-    ] = None,
-    reply: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Take the conversation from this earlier step.")
-    ] = None,
-    by: Annotated[
-        str | None, typer.Option(metavar="SQL", help="What ranks a prompt's replies for preference pairs [score].")
-    ] = None,
-    unique: Annotated[bool, typer.Option("--unique", help="Drop repeated conversations.")] = False,
+    format: Annotated[ExportFormat, typer.Option(help="What a line holds.")] = ExportFormat.JSONL,
+    step: Step = None,
+    where: Where = None,
+    column: Columns = None,
+    reply: Reply = None,
+    replies: Replies = None,
+    prompt: Prompt = None,
+    by: By = None,
+    unique: Unique = False,
+    functions: FunctionFiles = None,
 ) -> None:
     """Write a job's results as one file, in input order."""
     from draftline.pipelines.export.export import export_results
 
-    export_results(output, to, file_format.value, step=step, reply=reply, by=by, unique=unique)
+    export_results(output, to, format, **_flags(step, where, column, reply, replies, prompt, by, unique, functions))
 
 
-@app.command()
+@app.command(cls=Command)
+def publish(
+    output: Output,
+    to: Annotated[
+        str, typer.Option(metavar="FOLDER", help="A folder, local or s3://, or hf://datasets/OWNER/NAME on the hub.")
+    ],
+    split: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=SHARE", help="A split and its share. The rest is train.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let everyone see the dataset on the hub.")] = False,
+    license: Annotated[str | None, typer.Option(metavar="ID", help="The card's licence, such as apache-2.0.")] = None,
+    format: Annotated[
+        ExportFormat | None, typer.Option(help="What a row holds [messages, or jsonl if no step generates].")
+    ] = None,
+    step: Step = None,
+    where: Where = None,
+    column: Columns = None,
+    reply: Reply = None,
+    replies: Replies = None,
+    prompt: Prompt = None,
+    by: By = None,
+    unique: Unique = False,
+    functions: FunctionFiles = None,
+) -> None:
+    """Write a job's results as Parquet shards with a dataset card, to a folder or the hub."""
+    from draftline.pipelines.export.options import named_values
+    from draftline.pipelines.export.publish import publish
+
+    flags = _flags(step, where, column, reply, replies, prompt, by, unique, functions)
+    shares = named_values("--split", split or [], "validation=0.05")
+    publish(output, to, split=shares, public=public, license=license, format=format, **flags)
+
+
+@app.command(cls=Command)
 def report(
     output: Output,
     to: Annotated[str | None, typer.Option(metavar="FILE", help="The page to write [OUTPUT/_report.html].")] = None,
+    by: Annotated[str | None, typer.Option(metavar="SQL", help="A number that ranks the rows, highest first.")] = None,
+    group: Annotated[str | None, typer.Option(metavar="SQL", help="A value to break the figures down by.")] = None,
+    functions: FunctionFiles = None,
 ) -> None:
     """Describe a job's results on one self-contained HTML page."""
     from draftline.pipelines.export.report import write_page
 
-    write_page(output, to)
+    write_page(output, to, by=by, group=group, functions=functions or [])
 
 
-@app.command("train-head")
+@app.command("train-head", cls=Command)
 def train_head(
     output: Output,
     to: Annotated[str, typer.Option(metavar="DIR", help="The folder to write the head to.")],
@@ -64,3 +121,30 @@ def train_head(
     from draftline.pipelines.export.train_head import train_head_from_output
 
     train_head_from_output(output, to, epochs=epochs, max_minutes=max_minutes, max_rows=max_rows)
+
+
+def _flags(
+    step: str | None,
+    where: str | None,
+    column: list[str] | None,
+    reply: str | None,
+    replies: str | None,
+    prompt: str | None,
+    by: str | None,
+    unique: bool,
+    functions: list[str] | None,
+) -> dict[str, Any]:
+    """The flags that `export` and `publish` share, as the fields of `ExportOptions`."""
+    from draftline.pipelines.export.options import named_values
+
+    return {
+        "step": step,
+        "where": where,
+        "column": named_values("--column", column or [], "answer=input.answer"),
+        "reply": reply,
+        "replies": replies,
+        "prompt": prompt,
+        "by": by,
+        "unique": unique,
+        "functions": functions or [],
+    }

@@ -5,17 +5,15 @@ import itertools
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import cached_property
-from typing import Any
 
 from draftline.decoding.types import Candidate, Result
 from draftline.engine.table import CANDIDATE_COLUMNS
 from draftline.models.checkpoint import Checkpoint
 from draftline.openai_format import CHAT_URL, Call, Reply, Vocabulary, parse_body
+from draftline.pipelines.export.json_lines import Line
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.input.rows import batch_call
 from draftline.pipelines.store.manifest import Manifest
-
-Line = dict[str, Any]
 
 
 class BatchLines:

@@ -1,109 +1,191 @@
-"""What the report page says of a step, gathered a part at a time."""
+"""The report's figures for one step. A few values of each row go into DuckDB, which counts and ranks them."""
 
-import itertools
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from draftline.pipelines.export.histogram import Bin, Histogram, histogram
+from draftline.pipelines.export.json_lines import python_values
+from draftline.pipelines.export.row_values import RowValue, is_number
+from draftline.pipelines.export.scratch import scratch_database
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.folder import OutputFolder
+from draftline.pipelines.store.rows import FIXED_COLUMNS
 
-_BINS = 20
 _EXAMPLES = 3
-_MANTISSA = 2**11
-_SHOWN = ("id", "index", "text", "score", "finish_reason")
+_GROUPS = 30
+_PASS_RATES = ("none", "up to 25%", "up to 50%", "up to 75%", "over 75%", "all")
+_NOT_MEASURES = (*FIXED_COLUMNS, "duplicate_of_index", "rank", "text_truncated")
+_IN_ORDER = "part, row"
+_SHUFFLED = "md5(id || '/' || index), part, row"  # the same job always gives the same page
 
 
-class Bin(NamedTuple):
-    label: str
-    count_all: int
-    count_kept: int
+class Place(NamedTuple):
+    """Where a row is stored."""
+
+    part: int
+    row: int
 
 
-class Histogram:
-    """Values are rounded to eleven bits, which bounds how many differ and needs no range in advance."""
-
-    def __init__(self) -> None:
-        self._all: Counter[float] = Counter()
-        self._kept: Counter[float] = Counter()
-
-    def add(self, column: pa.ChunkedArray, kept: np.ndarray) -> None:
-        values = column.cast(pa.float64(), safe=False).to_numpy()
-        fractions, exponents = np.frexp(values)
-        rounded, finite = np.ldexp(np.round(fractions * _MANTISSA) / _MANTISSA, exponents), np.isfinite(values)
-        self._all.update(rounded[finite].tolist())
-        self._kept.update(rounded[finite & kept].tolist())
-
-    def bins(self) -> list[Bin]:
-        if not self._all:
-            return []
-        low, high = min(self._all), max(self._all)
-        if low == high:
-            return [Bin(f"{low:.4g}", self._all.total(), self._kept.total())]
-        if all(value.is_integer() for value in self._all) and high - low < 2**31:
-            width = int(high - low) // _BINS + 1
-            edges = np.arange(low, high + width + 1, width)[: int(high - low) // width + 2]
-            labels = [f"{edge:,.0f}" + (f" to {edge + width - 1:,.0f}" if width > 1 else "") for edge in edges[:-1]]
-        else:
-            edges = np.linspace(low, high, _BINS + 1)
-            labels = [f"{start:.3g} to {end:.3g}" for start, end in itertools.pairwise(edges)]
-        counts = [np.histogram(list(each), edges, weights=list(each.values()))[0] for each in (self._all, self._kept)]
-        return [Bin(label, int(every), int(kept)) for label, every, kept in zip(labels, *counts, strict=True)]
+class Group(NamedTuple):
+    value: str | None
+    rows: int
+    kept: int
+    mean_tokens: float | None
+    mean_by: float | None
 
 
 @dataclass
 class Figures:
-    histograms: dict[str, Histogram] = field(default_factory=dict)
-    duplicates: int | None = None
-    """Candidates whose text an earlier one has too. None for a step that only scores."""
-    errors: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    rows: int = 0
+    drop_reasons: dict[str, int] = field(default_factory=dict)
+    histograms: list[Histogram] = field(default_factory=list)
+    repeats: int = 0
+    """Replies whose text another has too, less the first of each."""
+    pass_rates: list[Bin] = field(default_factory=list)
+    """Source rows by the share of their candidates that was kept. Empty if each has only one."""
+    groups: list[Group] = field(default_factory=list)
+    more_groups: int = 0
+    errors: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, list[Place]] = field(default_factory=dict)
+    """By what they show: `kept`, `highest`, `lowest`, `dropped`, `unsolved`, `errors`, `contaminated`, and
+    `copies` with their `originals`."""
 
     @classmethod
-    def of(cls, folder: OutputFolder, units: Iterable[Unit]) -> "Figures":
-        figures, hashes = cls(), bytearray()
-        own = list(folder.manifest.step.columns) if folder.manifest.step else []
-        random = np.random.default_rng(0)  # the same job always gives the same page
-        for unit in units:
-            part = folder.read_part(unit)
-            figures._add_errors(part)
-            if "kept" not in part.column_names:
-                part = part.append_column("kept", part["error_code"].is_null())
-            part = part.filter(part["token_ids"].is_valid())
-            figures._add_histograms(part, own)
-            figures._add_examples(part, own, random)
-            texts = part["text"].filter(pc.not_equal(part["finish_reason"], "scored"))
-            hashes += np.fromiter(map(hash, texts.to_pylist()), np.int64).tobytes()
-        if len(every := np.frombuffer(hashes, np.int64)):
-            every.sort()
-            figures.duplicates = int((every[1:] == every[:-1]).sum())
-        return figures
+    def of(cls, folder: OutputFolder, units: Iterable[Unit], by: RowValue | None, group: RowValue | None) -> "Figures":
+        with scratch_database() as database:
+            titles = _load(database, folder, units, by, group)
+            if titles is None:
+                return cls()
+            found = (histogram(database, title, f"value{number}") for number, title in enumerate(titles))
+            [(rows, repeats)] = database.sql(
+                "SELECT count(*), count(text_hash) - count(DISTINCT text_hash) FROM rows"
+            ).fetchall()
+            figures = cls(
+                rows=rows,
+                drop_reasons=_counts(database, "drop_reason"),
+                histograms=[each for each in found if each],
+                repeats=repeats,
+                errors=_counts(database, "error_code"),
+                examples=_examples(database, ranked=by is not None),
+            )
+            if folder.manifest.step and folder.manifest.step.keep:
+                figures._add_pass_rates(database)
+            if group:
+                figures._add_groups(database)
+            return figures
 
-    def _add_errors(self, part: pa.Table) -> None:
-        failed = part.select(["id", "error_code", "error_message"]).filter(part["error_code"].is_valid())
-        for row in failed.to_pylist():
-            if len(found := self.errors.setdefault(row["error_code"], [])) < _EXAMPLES:
-                found.append(row)
+    def _add_pass_rates(self, database: duckdb.DuckDBPyConnection) -> None:
+        database.execute(
+            """CREATE TABLE problems AS
+            SELECT count(*) AS tries, count_if(kept) AS passed, min(part) AS part, min(row) AS row
+            FROM rows WHERE error_code IS NULL GROUP BY root_id"""
+        )
+        if not database.sql("SELECT 1 FROM problems WHERE tries > 1 LIMIT 1").fetchall():
+            return
+        place = "CASE WHEN passed = tries THEN 5 ELSE ceil(4 * passed / tries)::INTEGER END"
+        counts = dict(database.sql(f"SELECT {place}, count(*) FROM problems GROUP BY ALL").fetchall())
+        rows = [counts.get(number, 0) for number in range(len(_PASS_RATES))]
+        self.pass_rates = list(map(Bin, _PASS_RATES, rows, [0, *rows[1:]]))
+        self.examples["unsolved"] = _places(database, "problems WHERE passed = 0", f"tries DESC, {_IN_ORDER}")
 
-    def _add_histograms(self, part: pa.Table, own: list[str]) -> None:
-        columns = {"Length in tokens": pc.list_value_length(part["token_ids"]), "Score": part["score"]}
-        numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-        columns |= {f"Column {name}": part[name] for name in own if any(test(part[name].type) for test in numeric)}
-        for title, column in columns.items():
-            self.histograms.setdefault(title, Histogram()).add(column, part["kept"].to_numpy())
+    def _add_groups(self, database: duckdb.DuckDBPyConnection) -> None:
+        # Scaling by a power of two is exact, and keeps a sum of huge values from overflowing.
+        found = database.sql(
+            f"""SELECT group_value, count(*) AS size, count_if(kept), avg(tokens),
+                avg(by_value / 2 ** 64) * 2 ** 64, count(*) OVER ()
+            FROM rows WHERE error_code IS NULL GROUP BY group_value ORDER BY size DESC, group_value LIMIT {_GROUPS}"""
+        ).fetchall()
+        self.groups = [Group(*values) for *values, _ in found]
+        self.more_groups = found[0][-1] - len(found) if found else 0
 
-    def _add_examples(self, part: pa.Table, own: list[str], random: np.random.Generator) -> None:
-        scores = np.nan_to_num(part["score"].to_numpy(), nan=-np.inf)
-        prompt = "prompt_messages" if "prompt_messages" in part.column_names else "input"
-        shown = part.select(list(dict.fromkeys([*_SHOWN, "kept", prompt, "input", *own])))
-        for title, keys in {"Best": -scores, "Worst": scores, "Random": random.random(len(part))}.items():
-            held = self.examples.setdefault(title, [])
-            for row in np.argsort(keys, kind="stable")[:_EXAMPLES]:
-                if len(held) < _EXAMPLES or keys[row] < held[-1]["_key"]:
-                    held.append(shown.slice(row, 1).to_pylist()[0] | {"_key": keys[row]})
-                    held[:] = sorted(held, key=lambda each: each["_key"])[:_EXAMPLES]
+
+def _load(
+    database: duckdb.DuckDBPyConnection,
+    folder: OutputFolder,
+    units: Iterable[Unit],
+    by: RowValue | None,
+    group: RowValue | None,
+) -> list[str] | None:
+    """Fills the table `rows`. Returns titles for its columns `value0`, `value1` and so on, or None with no part."""
+    manifest, titles = folder.manifest, None
+    for unit in units:
+        part = folder.read_part(unit)
+        sound, nulls = part["error_code"].is_null(), pa.nulls(len(part), pa.float64())
+        ranks = _numbers(by.of(part)) if by else nulls
+        values = {by.text: ranks} if by else {}
+        if manifest.kind == "generate":
+            values |= {
+                "Length in tokens": pc.coalesce(pc.list_value_length(part["token_ids"]), part["completion_tokens"]),
+                "score": part["score"],
+            }
+        own = [each.name for each in part.schema if is_number(each.type) and each.name not in _NOT_MEASURES]
+        values |= {name: part[name] for name in own}
+        written = pc.and_(sound, pc.not_equal(part["finish_reason"], "scored"))
+        columns = {
+            "part": np.full(len(part), unit.number),
+            "row": np.arange(len(part)),
+            **{name: part[name] for name in ("id", "index", "root_id", "kept", "drop_reason", "error_code")},
+            "text": pc.if_else(written, part["text"], None),
+            "tokens": values.get("Length in tokens", nulls),
+            "by_value": ranks,
+            "group_value": _texts(group.of(part)) if group else nulls,
+            "original_id": part["duplicate_of"] if manifest.kind == "dedup" else pa.nulls(len(part), pa.string()),
+            "original_index": part["duplicate_of_index"] if manifest.kind == "dedup" else nulls,
+            **{f"value{number}": _numbers(column) for number, column in enumerate(values.values())},
+        }
+        rows = database.from_arrow(pa.table(columns)).select("* EXCLUDE (text), md5_number(text) AS text_hash")
+        (rows.create if titles is None else rows.insert_into)("rows")
+        titles = list(values)
+    return titles
+
+
+def _numbers(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """As doubles, with NaN as null, since DuckDB ranks it above every number."""
+    doubles = column.cast(pa.float64(), safe=False)
+    return pc.if_else(pc.is_nan(doubles), None, doubles)
+
+
+def _texts(column: pa.ChunkedArray) -> pa.Array:
+    return pa.array([None if value is None else str(value) for value in python_values(column)], pa.string())
+
+
+def _counts(database: duckdb.DuckDBPyConnection, column: str) -> dict[str, int]:
+    query = f"SELECT {column}, count(*) FROM rows WHERE {column} IS NOT NULL GROUP BY ALL ORDER BY ALL"
+    return dict(database.sql(query).fetchall())
+
+
+def _examples(database: duckdb.DuckDBPyConnection, *, ranked: bool) -> dict[str, list[Place]]:
+    # One of each reason for a drop comes before a second of any.
+    in_turn = f"row_number() OVER (PARTITION BY drop_reason ORDER BY {_SHUFFLED}), {_SHUFFLED}"
+    first_errors = f"QUALIFY row_number() OVER (PARTITION BY error_code ORDER BY {_IN_ORDER}) <= {_EXAMPLES}"
+    examples = {
+        "kept": _places(database, "rows WHERE kept", _SHUFFLED),
+        "dropped": _places(
+            database, "rows WHERE error_code IS NULL AND drop_reason NOT IN ('duplicate', 'contaminated')", in_turn
+        ),
+        "contaminated": _places(database, "rows WHERE drop_reason = 'contaminated'", _SHUFFLED),
+        "errors": _places(database, f"rows WHERE error_code IS NOT NULL {first_errors}", _IN_ORDER, 10 * _EXAMPLES),
+    }
+    for title, direction in {"highest": "DESC", "lowest": "ASC"}.items() if ranked else ():
+        order = f"by_value {direction}, {_IN_ORDER}"
+        examples[title] = _places(database, "rows WHERE kept AND by_value IS NOT NULL", order)
+    copies = f"SELECT * FROM rows WHERE original_id IS NOT NULL ORDER BY {_SHUFFLED} LIMIT {_EXAMPLES}"
+    pairs = database.sql(
+        f"""SELECT copy.part, copy.row, rows.part, rows.row FROM ({copies}) AS copy
+        JOIN rows ON (rows.id, rows.index) = (copy.original_id, copy.original_index) ORDER BY ALL"""
+    ).fetchall()
+    return examples | {
+        "copies": [Place(*each[:2]) for each in pairs],
+        "originals": [Place(*each[2:]) for each in pairs],
+    }
+
+
+def _places(database: duckdb.DuckDBPyConnection, rows: str, order: str, limit: int = _EXAMPLES) -> list[Place]:
+    found = database.sql(f"SELECT part, row FROM {rows} ORDER BY {order} LIMIT {limit}").fetchall()
+    return [Place(*each) for each in found]

@@ -1,19 +1,16 @@
 """`draftline train-head`: a job's output folder in, a head's folder out."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-
-import rich.progress
-from rich.console import Console
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.console import say
 from draftline.engine.backends import resolve
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
+from draftline.pipelines.driver.progress import progress_bar
 from draftline.pipelines.store.folder import OutputFolder
 from draftline.pipelines.store.manifest import Manifest
 from draftline.training.features import Example
@@ -27,6 +24,8 @@ def train_head_from_output(
     output: str, to: str, epochs: int | None = None, max_minutes: float | None = None, max_rows: int | None = None
 ) -> Report:
     job = OutputFolder.open(output)
+    if not job.manifest.has_model:
+        raise RefusedError(f"step {job.manifest.name} generates nothing; give the folder of a step that does")
     settings = _engine_settings(job.manifest)
     rows = sum(1 for _ in islice(_examples(job), max_rows or _ROWS))
     if not rows:
@@ -52,7 +51,7 @@ def _engine_settings(manifest: Manifest) -> EngineSettings:
     """The job's model on this machine's native engine, wherever the job itself ran."""
     model = manifest.config.model.model_copy(update={"dtype": "auto", "mtp_head": None})
     settings = EngineSettings.parse({"model": model, "engine": {"backend": "native"}})
-    if Checkpoint.open(model).revision != manifest.model_revision:
+    if not Checkpoint.open(model).matches(manifest.model_revision):
         raise RefusedError(f"{model.name} has changed since the job ran; restore it, or run the job again")
     return resolve(settings).settings
 
@@ -80,23 +79,14 @@ def _empty_folder(path: str) -> Path:
 @contextmanager
 def _progress() -> Iterator[ShowProgress]:
     """A bar on a terminal, and elsewhere a line for each tenth of a phase."""
-    columns = (
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(),
-        rich.progress.TimeRemainingColumn(),
-    )
-    with rich.progress.Progress(
-        *columns, console=Console(stderr=True), refresh_per_second=1, disable=not sys.stderr.isatty()
-    ) as bar:
-        tasks: dict[str, rich.progress.TaskID] = {}
-        printed: set[tuple[str, int]] = set()
+    with progress_bar() as bar:
+        task, printed = bar.add_task("", total=1), set()
 
         def show(phase: str, done: float, note: str) -> None:
-            if phase not in tasks:
-                tasks[phase] = bar.add_task(phase, total=1)
-            bar.update(tasks[phase], completed=done, description=f"{phase}: {note}")
+            line = f"{phase} {min(done, 1):.0%}: {note}"
+            bar.update(task, completed=done, description=line, refresh=True)
             if bar.disable and (phase, int(done * 10)) not in printed:
                 printed.add((phase, int(done * 10)))
-                say(f"{phase} {min(done, 1):.0%}: {note}")
+                say(line)
 
         yield show

@@ -1,177 +1,168 @@
 """Conversations and preference pairs, laid out as TRL's trainers take them."""
 
-import contextlib
-import hashlib
 import json
 import math
-import sqlite3
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from draftline.engine.table import RESULT_COLUMNS
-from draftline.errors import DraftlineError, RefusedError
-from draftline.pipelines.export.batch_lines import Line
-from draftline.pipelines.input.plan import Unit
-from draftline.pipelines.input.rows import batch_call
-from draftline.pipelines.steps.columns import StepColumns, with_earlier_steps
-from draftline.pipelines.steps.expressions import ExpressionError, Expressions
-from draftline.pipelines.store.folder import OutputFolder
-from draftline.pipelines.store.job_output import JobOutput
-from draftline.pipelines.store.parts import input_values
-from draftline.prompts.arrow_records import without_padding
-from draftline.prompts.chat.options import ChatOptions
-from draftline.prompts.columns import cell, find_column
-from draftline.prompts.conversation import Message, split_conversation
+from draftline.errors import RefusedError
+from draftline.pipelines.export.json_lines import Line
+from draftline.pipelines.export.line_store import content_digest
+from draftline.pipelines.export.lineage import Lineage
+from draftline.pipelines.export.options import ExportOptions
+from draftline.pipelines.export.reply_forms import ReplyForms
+from draftline.pipelines.export.row_values import RowValue, Scope
+from draftline.pipelines.store.manifest import Manifest
+from draftline.prompts.conversation import Message, whole_conversation
 
-_READ = ["id", "index", "content", "reasoning", "tool_calls", "finish_reason", "prompt_messages"]
-_RANKABLE = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-_WHY_LEFT_OUT = {
-    "error": "error row(s)",
-    "length": "reply(ies) that were cut off",
-    "no messages": "reply(ies) whose prompt got no chat template",
-    "no value": "reply(ies) for which --by is null",
-    "no pair": "prompt(s) with only one reply, or whose replies tie",
-    "repeat": "repeat(s)",
-}
+_OF_A_REPLY = (
+    *("id", "index", "text", "content", "reasoning", "tool_calls", "turns"),
+    *("finish_reason", "prompt_messages", "prompt_options"),
+)
+_UNFINISHED = ("length", "max_turns")
+# A shorter reply, such as a judge's one token, may occur in another text by chance.
+_SHORTEST_QUOTE = 20
 
 
 @dataclass
-class _Reply:
+class Reply:
     id: str
+    index: int
+    row: int
+    """The first of the exported rows that carry or judge it."""
     prompt: list[Message]
-    message: Message
-    tools: Any
+    turns: list[Message]
+    """All that follows the prompt: the answer, and any calls and results before it."""
+    options: dict[str, Any]
+    """The `tools` and `chat_template_kwargs` that the template was given."""
     values: list[float] = field(default_factory=list)
-    """One for each exported row that judges it."""
+    """Of `--by`, one for each of those rows."""
 
 
 class TrainingLines:
     def __init__(
-        self, output: JobOutput, folder: OutputFolder, layout: str, *, reply: str | None, by: str | None, unique: bool
+        self, manifest: Manifest, lineage: Lineage, scope: Scope, options: ExportOptions, left_out: Counter[str]
     ) -> None:
-        """`reply` names the step that wrote the conversation, if `folder` only judged it."""
-        manifest = folder.manifest
-        if manifest.format_version == 1:
-            raise RefusedError(f"{folder.location} is of format 1, which stores no messages; export it as jsonl")
-        if reply is not None and reply not in (*manifest.path, manifest.name):
-            steps = ", ".join(manifest.path) or "there is none"
-            raise RefusedError(f"--reply must name a step that the exported rows came through ({steps})")
-        if reply is None and manifest.path and manifest.config.decoding.strategy == "score":
-            raise RefusedError(f"step {manifest.name} only scores; add --reply {manifest.path[-1]}, or choose a --step")
-        self._folder, self._unique, self._schema = folder, unique, manifest.plan.columns()
-        self._earlier = None if reply == manifest.name else reply
-        self._author = output.step(self._earlier).manifest if self._earlier else manifest
-        self._rank = self._ranking(by or "score") if layout == "preference" else None
-        self.keys = ("id", "prompt", "chosen", "rejected") if self._rank else ("id", "messages")
-        self._left_out: Counter[str] = Counter()
+        """`manifest` is the exported step's. What gives no line is counted in `left_out`."""
+        self._manifest, self._lineage, self._left_out = manifest, lineage, left_out
+        self.step = lineage.reply_step(options.reply, pairs=options.format == "preference")
+        self._rank = RowValue.number(scope, "--by", options.by) if options.by else None
+        self._prompt = None if options.prompt is None else RowValue(scope, "--prompt", options.prompt)
+        if self._prompt and not pa.types.is_string(self._prompt.type):
+            raise RefusedError(f"--prompt must give text, but it gives {self._prompt.type}", "--prompt")
+        self._forms = ReplyForms(options.replies)
 
-    def of(self, units: Sequence[Unit], *, flat: bool = False) -> Iterator[list[Line]]:
-        """Each part's lines. `flat` gives tools and arguments as JSON text, since Arrow would merge their keys."""
-        self._left_out.clear()
-        with contextlib.closing(sqlite3.connect("")) as seen:  # a set that spills to a temporary file
-            seen.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
-            for unit in units:
-                replies = self._replies(unit)
-                lines = self._pairs(replies) if self._rank else map(_conversation, replies)
-                kept = [line for line in lines if not self._unique or self._is_new(line, seen)]
-                yield [_flat(line) for line in kept] if flat else kept
+    def of(self, rows: pa.Table, reply_part: pa.Table | None) -> list[tuple[Reply, Line]]:
+        """The lines of one part's selected rows, each with its reply, which for a pair is the chosen one.
 
-    def left_out(self) -> list[str]:
-        return [f"Left out {count:,} {_WHY_LEFT_OUT[why]}" for why, count in self._left_out.items() if count]
+        `reply_part` has the replies' `prompt_options`, if `rows` lack them.
+        """
+        replies = self._replies(rows, reply_part)
+        if self._rank:
+            return list(self._pairs(replies))
+        return [(reply, {"messages": reply.prompt + reply.turns, **reply.options}) for reply in replies]
 
-    def _ranking(self, by: str) -> Expressions:
-        manifest = self._folder.manifest
-        schema = pa.schema([*RESULT_COLUMNS, ("input", pa.struct(self._schema))])
-        if manifest.step:
-            schema = StepColumns(manifest.step, manifest.path, self._schema).schema
-        expressions = Expressions(
-            {"_by": by}, with_earlier_steps(schema.empty_table(), manifest.path).schema, {"_by": "--by"}
-        )
-        kind = expressions.schema[0].type
-        if not any(is_kind(kind) for is_kind in _RANKABLE):
-            raise RefusedError(f"--by must give a number, but it gives {kind}; use TRY_CAST(... AS DOUBLE)")
-        return expressions
+    def has_siblings(self, part: pa.Table) -> bool:
+        """Whether a prompt of this part got several replies."""
+        return bool(pc.max(self._column(part, self.step, "index")).as_py())
 
-    def _replies(self, unit: Unit) -> list[_Reply]:
-        part = self._folder.read_part(unit)
-        sound = part["error_code"].is_null()
-        self._left_out["error"] += len(part) - (pc.sum(sound).as_py() or 0)
-        part = part.filter(part["kept"] if self._folder.manifest.step else sound)
-        written = pc.struct_field(part["input"], self._earlier) if self._earlier else part.select(_READ)
-        replies: dict[tuple[str, int], _Reply | None] = {}
-        for row, options, value in zip(written.to_pylist(), self._options(unit, part), self._values(part), strict=True):
+    def _replies(self, rows: pa.Table, reply_part: pa.Table | None) -> list[Reply]:
+        stored = {name: self._column(rows, self.step, name) for name in _OF_A_REPLY}
+        if reply_part is not None:
+            places = pc.index_in(_keys(pa.table(stored)), _keys(reply_part).combine_chunks())
+            stored["prompt_options"] = reply_part["prompt_options"].take(places)
+        if (writer := self._lineage.writer(self.step)) and writer.kind == "union":
+            stored["step"] = self._column(rows, writer.name, "step")
+        prompts = self._prompt.of(rows).fill_null("").to_pylist() if self._prompt else [None] * len(rows)
+        values = self._rank.of(rows).cast(pa.float64(), safe=False).to_pylist() if self._rank else [None] * len(rows)
+        unfinished = self._unfinished_before(rows)
+        replies: dict[tuple[str, int], Reply | None] = {}
+        for number, row in enumerate(pa.table(stored).to_pylist()):
             if (key := (row["id"], row["index"])) not in replies:
-                replies[key] = self._reply(row, options)
-            if (reply := replies[key]) and value is not None and not math.isnan(value):
-                reply.values.append(value)
+                replies[key] = self._reply(number, row, prompts[number], unfinished.get(number, []))
+            if (reply := replies[key]) and values[number] is not None and not math.isnan(values[number]):
+                reply.values.append(values[number])
         return [reply for reply in replies.values() if reply]
 
-    def _reply(self, row: dict[str, Any], options: ChatOptions) -> _Reply | None:
-        if row["finish_reason"] == "length" or row["prompt_messages"] is None:
-            self._left_out["length" if row["finish_reason"] == "length" else "no messages"] += 1
-            return None
-        prompt, message = split_conversation(row, continues=options.final_assistant == "continue")
-        return _Reply(row["id"], prompt, message, options.tools)
+    def _column(self, rows: pa.Table, step: str, name: str) -> pa.ChunkedArray:
+        return rows[name] if step == self._manifest.name else pc.struct_field(rows["input"], [step, name])
 
-    def _options(self, unit: Unit, part: pa.Table) -> list[ChatOptions]:
-        """What each row's chat template was given besides its messages."""
-        config = self._author.config
-        shared, is_batch = ChatOptions.of(config.input), self._author.reads_batch(unit)
-        column = config.input.tools_column and find_column(tuple(self._schema.names), (config.input.tools_column,))
-        if not (is_batch or column):
-            return [shared] * len(part)
-        records = input_values(part["input"], self._schema)
-        if is_batch:
-            return [shared.under(batch_call(record, config.decoding).options) for record in records]
-        return [shared.under(ChatOptions(tools=without_padding(cell(record, column)))) for record in records]
+    def _unfinished_before(self, rows: pa.Table) -> dict[int, list[str]]:
+        """By row, the replies of earlier steps that were cut off."""
+        found: dict[int, list[str]] = {}
+        for step in self._manifest.path:
+            cut_off = pc.indices_nonzero(pc.is_in(self._column(rows, step, "finish_reason"), pa.array(_UNFINISHED)))
+            for name in ("content", "text"):
+                texts = self._column(rows, step, name).take(cut_off).to_pylist()
+                for row, text in zip(cut_off.to_pylist(), texts, strict=True):
+                    found.setdefault(row, []).append((text or "").strip())
+        return found
 
-    def _values(self, part: pa.Table) -> list[float | None]:
-        if self._rank is None:
-            return [None] * len(part)
-        try:
-            values = self._rank.run(with_earlier_steps(part, self._folder.manifest.path))[0]
-        except ExpressionError as error:
-            raise DraftlineError(f"--by failed on a row ({error}); TRY_CAST gives null in place of an error") from None
-        return list(values.cast(pa.float64(), safe=False).to_pylist())
+    def _reply(self, number: int, row: dict[str, Any], new_prompt: str | None, unfinished: list[str]) -> Reply | None:
+        if row["finish_reason"] in _UNFINISHED:
+            return self._leave_out("reply(ies) that were cut off")
+        if row["prompt_messages"] is None:
+            return self._leave_out("row(s) with no stored conversation, which only --format jsonl or table can export")
+        given = json.loads(row["prompt_options"] or "{}")
+        messages = whole_conversation(row)
+        first_turn = len(messages) - (len(json.loads(row["turns"])) if row["turns"] else 1)
+        prompt, turns = messages[:first_turn], messages[first_turn:]
+        if new_prompt is not None:
+            first = next((turn for turn in prompt if turn["role"] == "user"), None)
+            if first is None or not new_prompt.strip():
+                return self._leave_out("reply(ies) for which --prompt is empty, or that follow no user turn")
+            first["content"] = new_prompt
+        if any(_holds(turn, text) for text in unfinished for turn in prompt):
+            return self._leave_out("conversation(s) in which an earlier turn was cut off")
+        options = {name: given[name] for name in ("tools", "chat_template_kwargs") if given.get(name)}
+        return Reply(row["id"], row["index"], number, prompt, self._in_form(row, turns, options), options)
 
-    def _pairs(self, replies: Iterable[_Reply]) -> Iterator[Line]:
+    def _in_form(self, row: dict[str, Any], turns: list[Message], options: dict[str, Any]) -> list[Message]:
+        model = self._lineage.model(self.step, row.get("step"))
+        if row["turns"]:
+            return [
+                self._forms.of(turn, None, model, options) if turn["role"] == "assistant" else turn for turn in turns
+            ]
+        answer, content, text = turns[0], row["content"] or "", row["text"] or ""
+        if not row["tool_calls"] and text.strip() != content.strip() and text.rstrip().endswith(content.strip()):
+            answer.setdefault("reasoning_content", "")  # the model opened its reasoning and closed it at once
+        return [self._forms.of(answer, answer["content"].removesuffix(content) + text, model, options)]
+
+    def _pairs(self, replies: list[Reply]) -> Iterator[tuple[Reply, Line]]:
         """Each prompt's best and worst reply. Of equals, the first is taken."""
-        prompts: dict[str, list[tuple[float, _Reply]]] = {}
+        prompts: dict[str, list[tuple[float, Reply]]] = {}
         for reply in replies:
-            self._left_out["no value"] += not reply.values
             if reply.values:
                 prompts.setdefault(reply.id, []).append((statistics.mean(reply.values), reply))
+            else:
+                self._leave_out("reply(ies) for which --by is null")
         for ranked in prompts.values():
             (high, best), (low, worst) = (pick(ranked, key=lambda each: each[0]) for pick in (max, min))
-            if high > low and best.message != worst.message:
-                yield _line(best, prompt=best.prompt, chosen=[best.message], rejected=[worst.message])
+            if len(ranked) == 1:
+                self._leave_out("prompt(s) with only one reply")
+            elif high > low and content_digest(best.turns) != content_digest(worst.turns):
+                yield best, {"prompt": best.prompt, "chosen": best.turns, "rejected": worst.turns, **best.options}
             else:
-                self._left_out["no pair"] += 1
+                self._leave_out("prompt(s) whose replies tie or read the same")
 
-    def _is_new(self, line: Line, seen: sqlite3.Connection) -> bool:
-        digest = hashlib.sha256(json.dumps(line | {"id": None}, sort_keys=True).encode()).digest()[:16]
-        is_new = seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (digest,)).rowcount == 1
-        self._left_out["repeat"] += not is_new
-        return is_new
+    def _leave_out(self, what: str) -> Reply | None:
+        self._left_out[what] += 1
+        return None
 
 
-def _conversation(reply: _Reply) -> Line:
-    return _line(reply, messages=[*reply.prompt, reply.message])
+def _keys(rows: pa.Table) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(rows["id"], rows["index"].cast(pa.string()), "/")
 
 
-def _line(reply: _Reply, **turns: list[Message]) -> Line:
-    return {"id": reply.id, **turns} | ({"tools": reply.tools} if reply.tools else {})
-
-
-def _flat(value: Any, key: str = "") -> Any:
-    if key in ("tools", "arguments") and not isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, dict):
-        return {name: _flat(item, name) for name, item in value.items()}
-    return [_flat(item) for item in value] if isinstance(value, list) else value
+def _holds(turn: Message, reply: str) -> bool:
+    """Whether a turn of a prompt is, or quotes, an earlier step's reply."""
+    content = turn["content"].strip() if isinstance(turn.get("content"), str) else ""
+    if len(reply) >= _SHORTEST_QUOTE:
+        return reply in content
+    return content == reply and bool(reply or (turn["role"] == "assistant" and not turn.get("tool_calls")))
