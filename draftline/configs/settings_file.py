@@ -1,6 +1,7 @@
 """Raw settings, from a YAML 1.2 file and from `--set`."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ _READ_AS_TEXT = (f"{_TAG}timestamp", f"{_TAG}value")  # ruamel.yaml keeps these 
 _PASSED_ON = ("vllm_args", "config_overrides", "chat_template_kwargs")
 _SCHEMA_SWITCHES = ("additionalProperties", "uniqueItems")
 _SWITCH_WORDS = ("yes", "no", "on", "off")
+# YAML takes a no-break space for a letter, so one in an indent, or after a key or a dash, would join the text.
+_FALSE_SPACE = re.compile(r"(\w+:|-)?\xa0")
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -107,6 +110,8 @@ def _load(source: str | bytes, keys: list[str]) -> Any:
 def _prepare(node: Node, keys: list[str], seen: dict[int, tuple[int, int]]) -> tuple[int, int]:
     """Check a node before anything is built from it. Returns its size and its depth, with aliases written out."""
     if isinstance(node, ScalarNode):
+        if node.style is None and _FALSE_SPACE.match(node.value):
+            raise _problem(node, "it has a no-break space, as text copied from a web page may; type a plain space")
         is_switch = any(key in _PASSED_ON for key in keys) or any(key in _SCHEMA_SWITCHES for key in keys[-1:])
         if is_switch and node.style is None and node.value.lower() in _SWITCH_WORDS:
             node.tag = f"{_TAG}bool"

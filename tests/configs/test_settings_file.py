@@ -54,6 +54,7 @@ def doubling(form):
         ("model: m\ndecoding:\n  n: 1\ndecoding:\n  n: 2\n", "at line 4: 'decoding' is given twice, first at line 2"),
         ("a: " + "[" * 600 + "]" * 600, "nested more than 128"),
         ("a: " + "[" * 150 + "]" * 150, "nested more than 128"),
+        ("model:\n  name:\xa0m\n", "line 2: it has a no-break space"),
         ("a: &a [*a]", "holds itself"),
         (doubling("[@, @]"), "aliases written out"),
         (doubling("{<<: [@, @]}"), "aliases written out"),

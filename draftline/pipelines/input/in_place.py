@@ -17,6 +17,7 @@ from draftline.pipelines.input.files import InputFile
 from draftline.pipelines.input.readers.arrow_batches import batch_records, open_parquet, parquet_batches
 from draftline.pipelines.input.schema import types_of
 from draftline.pipelines.input.staging import CHUNK_ROWS, Chunk, decode_table, encode_table
+from draftline.pipelines.store.locations import Location
 from draftline.prompts.columns import find_column, id_candidates
 
 _ROW_GROUPS_KEPT = 4
@@ -79,7 +80,7 @@ class _RowGroup:
 
     def read(self, start: int, end: int) -> list[pa.Table]:
         """Those of the file's rows from `start` to `end` that lie in this group."""
-        with self._lock:
+        with self._lock, Location(tempfile.gettempdir()).explained("use"):
             try:
                 while (not self._stored or self._stored[-1][0].stop < end) and (chunk := next(self._unread, None)):
                     rows = range(chunk.start, chunk.start + len(chunk.table))

@@ -51,7 +51,7 @@ def _greatest_index(part: Location) -> int | None:
     with contextlib.suppress(pa.ArrowException, OSError, ValueError, TypeError):
         footer = pq.read_metadata(pa.BufferReader(tail))
         if b"draftline" in footer.metadata:
-            index = footer.schema.names.index("index")
+            index = [column.path for column in footer.schema].index("index")
             groups = map(footer.row_group, range(footer.num_row_groups))
             return max((group.column(index).statistics.max for group in groups if group.num_rows), default=0)
     return None

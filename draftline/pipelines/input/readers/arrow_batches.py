@@ -82,8 +82,10 @@ def _plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    if column.type == kind or not (column.type == pa.uuid() or kind == pa.json_()):
-        return column if column.type == kind else column.cast(kind)
+    if column.type == kind:
+        return column
+    if column.type != pa.uuid() and kind != pa.json_():
+        return column.cast(kind)
     as_text: Any = str if column.type == pa.uuid() else lambda value: json.dumps(value, default=str)
     return pa.array([None if value is None else as_text(value) for value in column.to_pylist()], kind)
 
