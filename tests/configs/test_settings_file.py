@@ -63,7 +63,7 @@ def doubling(form):
         ("a: !!python/name:os.getcwd", "could not determine a constructor"),
         ("a: café".encode("cp1252"), "not plain UTF-8"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_that_cannot_be_used_is_refused(read, text, message):
     with pytest.raises(RefusedError, match=message):

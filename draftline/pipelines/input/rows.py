@@ -1,19 +1,13 @@
 """The input's rows, as every step gets them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from draftline.configs import Settings
-from draftline.errors import RowError, invalid_row
-from draftline.openai_format import batch_call
 from draftline.pipelines.input.schema import conform
 from draftline.prompts.arrow_records import record_values
-from draftline.prompts.layouts import RecordRules
-from draftline.prompts.rows import Row
-from draftline.prompts.template import Template
 
 ARROW_FORMATS = ("parquet", "arrow", "dataset")
 BATCH = "openai-batch"
@@ -92,40 +86,6 @@ def place_name(name: str, file_format: str, line: int) -> str:
     """Where the user can find a record."""
     word = "record" if file_format == "json" else "row" if file_format in (*ARROW_FORMATS, "xlsx", SEEDS) else "line"
     return f"{name} {word} {line}"
-
-
-class RowReader:
-    def __init__(self, config: Settings) -> None:
-        self._config = config
-        render = None if config.input.template is None else Template(config.input.template).render
-        self.rules = RecordRules(config.input, config.decoding, render)
-
-    def read(self, given: SourceRows) -> list[Row]:
-        rows, row_bytes = [], given.inputs.nbytes // max(1, len(given))
-        columns = zip(given.ids.to_pylist(), given.origins, given.errors, given.sources, given.records(), strict=True)
-        for row_id, origin, error, source, record in columns:
-            row = Row(row_id, origin, self._config.decoding, nbytes=row_bytes)
-            if error:
-                row.error = invalid_row(error)
-            else:
-                self.fill(row, record or {}, source)
-            rows.append(row)
-        return rows
-
-    def fill(self, row: Row, record: Mapping[str, Any], source: Source) -> None:
-        """Give `row` its prompt and settings, or its error."""
-        if source.format != "openai-batch":
-            fields = self.rules.fields(record, source.prompt_column, from_arrow=source.format in ARROW_FORMATS)
-            row.prompt, row.decoding, row.continuation = fields.prompt, fields.decoding, fields.continuation
-            row.chat, row.error = fields.chat, fields.error
-            return
-        try:
-            call = batch_call(record, row.decoding)
-        except RowError as error:
-            row.error = error
-        else:
-            row.prompt, row.decoding, row.continuation = call.prompts[0], call.decoding, call.continuation
-            row.chat, row.verbatim = call.options, not call.chat
 
 
 def _input_column(records: pa.Array, schema: pa.Schema) -> pa.StructArray:
