@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftline.pipelines.driver.preview import preview_job
+from draftline.pipelines.driver.run import Options
 from draftline.pipelines.input import chunks
 from draftline.pipelines.input import survey as planning
 from draftline.pipelines.input.plan import Plan
@@ -121,7 +122,7 @@ def test_the_examples_of_rows_settings_hold_each_extreme_in_any_order(bench):
 
 def test_the_preview_spells_out_terminal_escapes(bench, tiny, capsys):
     bench.write("a.jsonl", [{"id": "a\x1b[2J", "prompt": "\x1b]0;hi\x07"}, {"id": "b", "decoding": {"\x1b[1m": 1}}])
-    preview_job(bench.config(model__name=tiny()))
+    preview_job(bench.config(model__name=tiny()), Options())
     printed = capsys.readouterr().out
     assert "\x1b" not in printed
     assert all(shown in printed for shown in (r"a\x1b[2J", r"\x1b]0;hi\x07", r"\x1b[1m"))
