@@ -59,4 +59,5 @@ test-vllm: export PYTHONDONTWRITEBYTECODE :=
 test-vllm: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-vllm/numba
 test-vllm: install-vllm model
 	$(VLLM_PYTHON) -c "import vllm"
-	$(VLLM_PYTHON) $(PYTEST) tests/conformance tests/models/test_tokenizer.py tests/models/test_checkpoint.py
+	$(VLLM_PYTHON) $(PYTEST) tests/conformance tests/models/test_tokenizer.py tests/models/test_checkpoint.py \
+		tests/prompts/test_reply_parts.py tests/prompts/test_forced_calls.py tests/prompts/test_reply_checks.py
