@@ -11,20 +11,16 @@ decoding: {temperature: 0.7, max_tokens: 80}
 steps:
   - name: first
     template: "Explain {{ topic }}."
-    keep: finish_reason = 'stop'
     until: {kept: 1, max_n: 3}
   - name: ask
     system: You are a curious pupil.
     template: "Your teacher said: {{ first.content }}\nAsk one short question about that."
     decoding: {regex: "(Why|How|What) [A-Za-z ,']{10,80}\\?"}
-    keep: finish_reason = 'stop'
   - name: second
     history: first
     template: "{{ ask.content }}"
-    keep: finish_reason = 'stop'
     until: {kept: 1, max_n: 3}
   - name: third
     history: second
     template: Give me an everyday example.
-    keep: finish_reason = 'stop'
     until: {kept: 1, max_n: 3}

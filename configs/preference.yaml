@@ -10,7 +10,6 @@ steps:
   - name: answer
     template: "In one sentence, explain {{ topic }}."
     decoding: {n: 4, temperature: 0.9, max_tokens: 80}
-    keep: finish_reason = 'stop'
   - name: judge # give it a `model` of its own for a stronger judge
     template: |-
       Here is an explanation of {{ topic }}:

@@ -78,7 +78,16 @@ def test_a_dry_run_shows_prompts_and_counts_and_writes_nothing(command, tiny, tm
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("demo", 32), ("beam", 6), ("score", 5), ("rejection", 12), ("preference", 8), ("conversation", 8)],
+    [
+        ("demo", 32),
+        ("beam", 6),
+        ("score", 5),
+        ("rejection", 12),
+        ("preference", 8),
+        ("conversation", 8),
+        ("seeds", 4),
+        ("rewrite", 3),
+    ],
 )
 def test_the_examples_have_usable_input(command, monkeypatch, tiny, tmp_path, name, rows):
     monkeypatch.chdir(ROOT)

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+
 from draftline.actors.model import Loader
 from draftline.decoding.types import Candidate, Result, Update
 from draftline.errors import RefusedError, RowError
@@ -22,6 +25,7 @@ class ByteTokenizer:
     """Spares each test's actors the seconds that transformers takes to import."""
 
     chat_template = bos_token_id = None
+    backend_tokenizer = Tokenizer(BPE())  # it has no marker of reasoning or of calls
 
     def encode(self, text, **options):
         return list(text.encode())

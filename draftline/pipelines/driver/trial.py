@@ -12,13 +12,13 @@ from draftline.errors import shortened
 from draftline.pipelines.config import JobConfig
 from draftline.pipelines.driver.executors import Executor
 from draftline.pipelines.driver.run import Options, Run
+from draftline.pipelines.export.dataset import row_lines
+from draftline.pipelines.export.json_lines import encode
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.generate import Generate
 from draftline.pipelines.store.folder import OutputFolder
 from draftline.pipelines.store.locations import Location
-from draftline.pipelines.store.parts import input_values
-from draftline.pipelines.store.rows import VERDICT_COLUMNS
 
 _CHARACTERS_SHOWN = 2000
 
@@ -44,10 +44,11 @@ def try_job(executor: Executor, config: JobConfig, options: Options, *, as_json:
 
 def _print_lines(folder: OutputFolder) -> None:
     for table in folder.tables():
-        stored = table if folder.manifest.step else table.drop_columns(list(VERDICT_COLUMNS))
-        records = input_values(table["input"], folder.manifest.plan.columns())
-        for row, record in zip(stored.to_pylist(), records, strict=True):
-            print(json.dumps({"step": folder.manifest.name or None} | row | {"input": record or None}, default=str))
+        for line in row_lines(folder.manifest, table):
+            named = {"step": folder.manifest.name or None}
+            # A union's rows have a `step` of their own, which names the member that each came from.
+            line = {"from_step" if key == "step" else key: value for key, value in line.items()}
+            print(encode(named | line).decode(), end="")
 
 
 def _described(step: Step[Any], rows: list[dict[str, Any]], executor: Executor) -> Iterator[str]:

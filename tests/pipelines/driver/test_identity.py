@@ -46,7 +46,7 @@ def test_the_date_is_stored_and_kept_by_a_retry_and_by_reuse(dated):
     drawn(dated)
     dated.run(retry_failed=True)
     assert (drawn(dated), dated.rows()[:3]) == ([("flaky", 0)], before[:3])
-    with pytest.raises(RefusedError, match='input.date was "2020-02-03" and is now "2020-02-04"'):
+    with pytest.raises(RefusedError, match=r'input.date was "2020-02-03" and is now "2020-02-04"'):
         dated.run(input__date="2020-02-04")
 
     dated.output = dated.folder / "copy"
@@ -94,7 +94,7 @@ def test_the_inputs_warnings_stay_with_the_data(inline):
     inline.write("a.jsonl", [*questions(3), "{broken"])
     inline.run()
     [warning] = read_report(inline.output).warnings
-    assert warning.startswith("1 record(s) cannot be read")
+    assert warning.startswith("1 record(s) cannot be used")
 
 
 def test_a_small_job_whose_rows_mostly_fail_is_a_failure_each_time(inline):
@@ -119,7 +119,7 @@ def test_a_final_assistant_turn_is_refused_before_the_run(inline):
 def test_an_unexpected_exception_in_a_worker_is_named(inline, monkeypatch):
     inline.write("a.jsonl", questions(1))
     monkeypatch.setattr("draftline.pipelines.generation.rounds.results_table", lambda results: 1 / 0)
-    with pytest.raises(DraftlineError, match="part-000000.parquet with ZeroDivisionError: division by zero"):
+    with pytest.raises(DraftlineError, match=r"part-000000.parquet with ZeroDivisionError: division by zero"):
         inline.run()
 
 

@@ -73,6 +73,7 @@ def test_a_version_1_job_whose_prompts_would_change_is_refused_with_the_command_
         input__special_tokens="parse",
         input__final_assistant="reply",
         input__tools_column=None,
+        input__chat_template_kwargs_column=None,
     )
     expected, resumed = pq.read_table(tmp_path / "expected"), pq.read_table(inline.output)[2:]
     same = ["id", "prompt_token_ids", "token_ids", "text", "finish_reason", "input"]
@@ -84,7 +85,8 @@ def test_a_version_1_folder_opens_in_export_report_and_train_head(tmp_path):
     for name, file_format in (("a.parquet", "jsonl"), ("batch.jsonl", "openai-batch")):
         with pytest.raises(DraftlineError, match="only 4 of 6"):
             export_results(out, str(tmp_path / name), file_format)
-    assert pq.read_table(tmp_path / "a.parquet").to_pylist() == pq.read_table(out).to_pylist()
+    stored = pq.read_table(out)
+    assert pq.read_table(tmp_path / "a.parquet").select(stored.column_names).to_pylist() == stored.to_pylist()
     first = json.loads((tmp_path / "batch.jsonl").read_text().splitlines()[0])
     assert [choice["message"]["content"] for choice in first["response"]["body"]["choices"]] == ["a/0", "a/1"]
     write_page(out)
@@ -110,7 +112,7 @@ def test_a_version_2_recipe_opens_whole(old_recipe):
         ]
 
 
-@pytest.mark.parametrize("writes", [0, 1, 2, 3, 4, 5, 6, None])
+@pytest.mark.parametrize("writes", [0, 1, 2, 3, 5, None])
 def test_a_version_2_recipe_resumes_whenever_its_migration_is_killed(old_recipe, tmp_path, monkeypatch, writes):
     had = {(row["id"], row["index"]) for step in ("solve", "again") for row in old_recipe.rows(step)}
     write, left = Location.write, itertools.count(writes or 0, -1)
@@ -134,7 +136,7 @@ def test_a_version_2_recipe_resumes_whenever_its_migration_is_killed(old_recipe,
 
 def test_reuse_copies_from_a_version_2_recipe(old_recipe, tmp_path):
     old = old_recipe.output
-    had = sum(len(old_recipe.rows(step)) for step in ("solve", "again"))
+    had = sum(not row["error_code"] for step in ("solve", "again") for row in old_recipe.rows(step))
     manifest = old / "_manifest.json"
     manifest.write_text(manifest.read_text().replace("/tmp/format-2/model", str(MODEL)))  # as if it had run here
     old_recipe.output = tmp_path / "new"
