@@ -23,9 +23,10 @@ from pathlib import Path
 CONDITIONS = ("idle", "busy", "pinned", "two")
 PROMPT_TOKENS = 16
 WORKLOADS = {  # rows and their settings
-    "batch": (16, {"max_tokens": 32}),
-    "one": (1, {"max_tokens": 96}),
-    "beam": (4, {"max_tokens": 32, "strategy": "beam", "num_beams": 4}),
+    "batch": (16, {"max_tokens": 32, "ignore_eos": True}),
+    "one": (1, {"max_tokens": 96, "ignore_eos": True}),
+    "beam": (4, {"max_tokens": 32, "ignore_eos": True, "strategy": "beam", "num_beams": 4}),
+    "grammar": (16, {"max_tokens": 32, "regex": "[a-z ]{1000}"}),
 }
 
 
@@ -66,7 +67,7 @@ def work(options: argparse.Namespace) -> None:
         rows, decoding = WORKLOADS[line.strip()]
         prompts = [tokens.choices(range(100, 30_000), k=PROMPT_TOKENS) for _ in range(rows)]
         started = time.perf_counter()
-        results = llm.generate(prompts, ignore_eos=True, **decoding)
+        results = llm.generate(prompts, **decoding)
         seconds = time.perf_counter() - started
         if any(len(result.candidates[0].token_ids) != decoding["max_tokens"] for result in results):
             sys.exit("a row has the wrong number of tokens, so the time means nothing")
@@ -131,7 +132,7 @@ def main() -> None:
                     median, worst = statistics.median(times), max(times)
                     own_idle = idle.setdefault(name.removesuffix(", quota"), median)
                     print(
-                        f"{workload:6}{condition:7}{name:16} median {median:.3f} s ({median / own_idle:.2f}x), "
+                        f"{workload:8}{condition:7}{name:16} median {median:.3f} s ({median / own_idle:.2f}x), "
                         f"worst {worst:.3f} s ({worst / own_idle:.2f}x)",
                         flush=True,
                     )

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("tests.engines")
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests run side by side, and spinning threads would starve them
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or transformers' threads would spin, and starve other tests
 
 # For the tests' own S3 server, so that no client looks for real credentials.
 FAKE_AWS = {

@@ -10,7 +10,7 @@ import psutil
 import ray
 
 from draftline.actors.ray_internals import started_by_this_process
-from draftline.configs import Settings
+from draftline.configs import Sections
 from draftline.console import last_line, say
 from draftline.engine.backends import Hardware
 from draftline.errors import RefusedError
@@ -52,7 +52,7 @@ class Pool:
         return f"Workers  {self.actors}, each with {device}{later}"
 
 
-def plan_pool(config: Settings, actors: int | None = None) -> Pool:
+def plan_pool(config: Sections, actors: int | None = None) -> Pool:
     """Resolve the `cluster` section against the nodes that are up. `actors` stands in for `cluster.actors`.
 
     Only a Ray that this process started can be too small: Ray does not tell a driver how large any other may grow.
@@ -85,7 +85,7 @@ def plan_pool(config: Settings, actors: int | None = None) -> Pool:
     return Pool(actors, gpus, cpus, max(1, int(threads)), room, hardware, tuple(warnings))
 
 
-def await_pool(config: Settings, actors: int | None = None) -> Pool:
+def await_pool(config: Sections, actors: int | None = None) -> Pool:
     """`plan_pool`, once the cluster has room for the first actor. That node's GPUs and CPUs shape the plan."""
     pool = plan_pool(config, actors)
     if started_by_this_process() or _has_free_room(pool):
@@ -111,7 +111,7 @@ def await_pool(config: Settings, actors: int | None = None) -> Pool:
     return pool
 
 
-def gpus_per_actor(config: Settings, cluster_has_gpus: bool) -> float:
+def gpus_per_actor(config: Sections, cluster_has_gpus: bool) -> float:
     device, wanted = config.engine.device, config.cluster.gpus_per_actor
     if (device == "cpu" and wanted) or (device.startswith("cuda") and wanted == 0):
         raise RefusedError(f"engine.device: {device} contradicts cluster.gpus_per_actor: {wanted:g}; remove one")
@@ -160,7 +160,7 @@ def _room(node: Resources, cpus: float, gpus: float) -> int:
     return min(fits, math.floor(node.get("GPU", 0) / gpus + 1e-9)) if gpus else fits
 
 
-def _needs(config: Settings, gpus: float) -> str:
+def _needs(config: Sections, gpus: float) -> str:
     asked = ((gpus, "GPU"), (config.cluster.cpus_per_actor, "CPU"))
     return " and ".join(f"{amount:g} {name}(s)" for amount, name in asked if amount) or "a CPU"
 
@@ -169,7 +169,7 @@ def _share_of_cpus(hosts: list[Resources], actors: int, *, alone: bool) -> float
     if not hosts:
         return 1
     share = min(node["CPU"] for node in hosts) / math.ceil(actors / len(hosts))
-    # Ray counts hyperthreads, or whatever it was told, and OpenMP crawls with more threads than cores.
+    # Ray counts hyperthreads, or whatever it was told, and threads beyond the cores only wait for each other.
     return min(share, _cores() / actors) if alone else share
 
 

@@ -16,14 +16,15 @@ class SpeculationConfig(Section):
     max_draft_tokens: int | None = Field(None, ge=1, le=MAX_DRAFT_TOKENS)
     adaptive: bool = True
 
-    aliases: ClassVar[dict[str, str]] = {"prompt_lookup_num_tokens": "prompt_lookup_num_tokens"}
+    removed: ClassVar[dict[str, str]] = {
+        "prompt_lookup_num_tokens": "put it in decoding, or set method: lookup, adaptive: false and max_draft_tokens"
+    }
 
     @classmethod
     def _rewrite(cls, values: dict[str, Any]) -> dict[str, Any]:
         if values.get("method") is False:  # YAML reads a bare `off` as false
             values["method"] = "off"
-        length = values.pop("prompt_lookup_num_tokens", None)
-        return values if length is None else with_fixed_lookup(values, length)
+        return values
 
 
 def with_fixed_lookup(speculation: Mapping[str, Any], length: Any) -> dict[str, Any]:

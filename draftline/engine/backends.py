@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from draftline.configs import DecodingConfig, EngineSettings
+from draftline.configs import DecodingConfig, EngineSettings, Sections
 from draftline.engine.checks import check_decoding
 from draftline.engine.native.checks import check_native
 from draftline.engine.protocol import Engine
@@ -28,7 +28,7 @@ class Hardware:
     """False for a GPU older than Ampere, such as a T4."""
 
     @classmethod
-    def here(cls, settings: EngineSettings) -> "Hardware":
+    def here(cls, settings: EngineSettings | Sections) -> "Hardware":
         """For an engine built in this process."""
         device = settings.engine.device
         if device == "cpu":
@@ -201,11 +201,10 @@ def resolve(
     hardware, wanted = hardware or Hardware.here(settings), list(decodings)
     check_vllm(settings)
     name, reason = _choose_backend(settings, wanted, hardware.gpu)
-    backend, device, dtype = BACKENDS[name], settings.engine.device, settings.model.dtype
+    backend, device = BACKENDS[name], settings.engine.device
     if device == "auto":
         device = "cuda" if hardware.gpu else "cpu"
-    if dtype == "auto":
-        dtype = backend.default_dtype(settings, hardware)
+    dtype = backend.default_dtype(settings, hardware) if settings.model.dtype == "auto" else settings.model.dtype
     engine = settings.engine.model_copy(update={"backend": name, "device": device})
     model = settings.model.model_copy(update={"dtype": dtype})
     settings = settings.model_copy(update={"engine": engine, "model": model})

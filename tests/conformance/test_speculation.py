@@ -16,7 +16,7 @@ EXAMPLES = '{"name": "Ada", "pets": [{"kind": "cat", "age": 3}]}\n' * 2
 
 @pytest.fixture(scope="module")
 def llm(backend):
-    speculation = {"prompt_lookup_num_tokens": 6}
+    speculation = {"method": "lookup", "adaptive": False, "max_draft_tokens": 6}
     with open_llm(backend, SMOL, kv_cache_gib=0.2, max_length=512, speculation=speculation) as opened:
         yield opened
 

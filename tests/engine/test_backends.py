@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from draftline.configs import DecodingConfig, EngineSettings
+from draftline.configs import DecodingConfig, EngineSettings, Settings, SpeculationConfig
 from draftline.engine import backends
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
 from draftline.engine.vllm.engine import turn_to_start
@@ -281,3 +281,19 @@ def test_vllm_engines_on_one_gpu_start_in_turn(tiny, tmp_path, monkeypatch):
             order.append("first")
     neighbour.join()
     assert order == ["first", "neighbour"]
+
+
+def test_the_native_engine_never_drops_a_change_to_the_model_that_was_given_for_vllm(choose):
+    overrides = {"vllm_args": {"hf_overrides": {"max_position_embeddings": 9000}}}
+    assert choose(on_gpu=False, **overrides).backend == "vllm"
+    with pytest.raises(RefusedError, match=r"hf_overrides; use model\.config_overrides"):
+        choose({"strategy": "beam"}, **overrides)
+
+
+def test_prompt_lookup_num_tokens_is_a_decoding_setting_that_a_job_turns_into_speculation():
+    job = Settings.parse({"model": "any", "decoding": {"prompt_lookup_num_tokens": 5}})
+    assert job.speculation == SpeculationConfig(method="lookup", adaptive=False, max_draft_tokens=5)
+    with pytest.raises(RefusedError, match="keep one"):
+        Settings.parse({"model": "any", "decoding": {"prompt_lookup_num_tokens": 5}, "speculation": {"method": "mtp"}})
+    with pytest.raises(RefusedError, match="put it in decoding"):
+        SpeculationConfig.parse({"prompt_lookup_num_tokens": 5})

@@ -27,15 +27,16 @@ PROCESSORS = {
     "top_logprobs": 3,
     "logits_processor": lambda tokens, scores: scores * 1.5,
 }
+LOOKUP = {"method": "lookup", "adaptive": False, "max_draft_tokens": 3}
 MODES = {
     "greedy": ("qwen2", OFF, {"temperature": 0}),
     "processors": ("llama3", OFF, PROCESSORS),
     "beams": ("qwen3", OFF, {"strategy": "beam", "num_beams": 3, "n": 2, "repetition_penalty": 1.2}),
     "scoring": ("llama", OFF, {"continuations": [[[3, 4, 5], [6]]] * len(PROMPTS), "prompt_logprobs": True}),
     "grammar": ("llama", OFF, {"regex": "[a-f]{3}-[0-9]+"}),
-    "lookup": ("llama", {"prompt_lookup_num_tokens": 3}, {"logit_bias": {7: 30, 8: 30}}),
+    "lookup": ("llama", LOOKUP, {"logit_bias": {7: 30, 8: 30}}),
     "hybrid beams": ("qwen3_5", OFF, {"strategy": "beam", "num_beams": 2}),
-    "hybrid lookup": ("qwen3_5", {"prompt_lookup_num_tokens": 3}, {"logit_bias": {7: 30, 8: 30}}),
+    "hybrid lookup": ("qwen3_5", LOOKUP, {"logit_bias": {7: 30, 8: 30}}),
     "mtp": ("qwen3_5", MTP, {}),
 }
 

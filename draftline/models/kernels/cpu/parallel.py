@@ -58,10 +58,10 @@ def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
         array = context.make_array(kind)(context, builder, value)
         array.meminfo = cgutils.get_null_value(array.meminfo.type)
         return array._getvalue()
-    for index, member in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
-        value = builder.insert_value(
-            value, _borrowed(context, builder, member, builder.extract_value(value, index)), index
-        )
+    members: Any = kind if isinstance(kind, types.BaseTuple) else ()
+    for index, member in enumerate(members):
+        borrowed = _borrowed(context, builder, member, builder.extract_value(value, index))
+        value = builder.insert_value(value, borrowed, index)
     return value
 
 
