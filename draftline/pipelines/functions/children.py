@@ -19,6 +19,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from draftline.errors import DraftlineError, RefusedError, RowError
+from draftline.pipelines.functions.sandbox import remove_scratch
 from draftline.pipelines.functions.signatures import Signature
 from draftline.pipelines.functions.sources import Source
 
@@ -87,7 +88,9 @@ class _Child:
         """Ends the process and those that it started, and returns its exit status."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        return self._process.wait()
+        status = self._process.wait()
+        remove_scratch(self._process.pid)
+        return status
 
 
 class Pool:
@@ -103,7 +106,7 @@ class Pool:
         # Linux kills a child when the thread that started it ends, so these threads last as long as the process.
         for _ in range(min(max(os.cpu_count() or 1, 2), MAX_CHILDREN)):
             threading.Thread(target=self._serve, name="draftline-functions", daemon=True).start()
-        atexit.register(self.close)
+        atexit.register(self.close, busy_too=True)
 
     def signatures(self) -> dict[str, Signature | str]:
         """Of the user's public functions. Raises `RefusedError` if their code cannot be loaded."""
@@ -118,11 +121,13 @@ class Pool:
         """The JSON text of each call's result, or its error."""
         return self._run([partial(self._call, name, arguments, timeout_s) for arguments in calls])
 
-    def close(self) -> None:
+    def close(self, busy_too: bool = False) -> None:
+        """Ends the idle children. A busy one may be working for another thread, whose call must not fail."""
         with self._lock:
-            children, self._idle = [*self._idle, *self._busy.values()], []
+            children, self._idle = [*self._idle, *(self._busy.values() if busy_too else ())], []
         for child in children:
-            child.kill()
+            if child.alive:
+                child.kill()
 
     def _run(self, tasks: Sequence[Callable[[_Child], Any]]) -> list[Any]:
         futures: list[Future[Any]] = [Future() for _ in tasks]
