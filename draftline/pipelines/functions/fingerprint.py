@@ -29,7 +29,7 @@ class Fingerprint:
     def __init__(self, function: Any) -> None:
         self.own_modules: set[str] = set()
         """The modules met on the way that are the user's own, and not installed libraries."""
-        self._open: list[int] = []
+        self._seen: dict[int, tuple[str, Any]] = {}
         self.digest = self._digest(function)
 
     def _digest(self, value: Any) -> str:
@@ -37,14 +37,15 @@ class Fingerprint:
             return repr(value)
         if isinstance(value, bytes):
             return hashlib.sha256(value).hexdigest()
-        if id(value) in self._open:  # a function that calls itself, or another cycle
-            return f"cycle {self._open.index(id(value))}"
-        self._open.append(id(value))
+        if id(value) in self._seen:
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = "cycle", value  # what a function that calls itself finds
         parts = [self._digest(part) for part in self._parts(value)]
-        self._open.pop()
         if isinstance(value, set | frozenset):
             parts.sort()
-        return hashlib.sha256(f"{type(value).__name__}{parts}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{type(value).__name__}{parts}".encode()).hexdigest()
+        self._seen[id(value)] = digest, value  # the value is held, so that no other takes its id
+        return digest
 
     def _parts(self, value: Any) -> Any:
         """The values that together decide how `value` behaves."""
@@ -55,8 +56,8 @@ class Fingerprint:
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
         if isinstance(value, types.ModuleType):
-            own = self._is_own(value.__name__) and hasattr(value, "__file__")
-            return value.__name__, own and Path(value.__file__ or "").read_bytes()
+            members = vars(value) if self._is_own(value.__name__) else {}
+            return value.__name__, {name: each for name, each in members.items() if not name.startswith("__")}
         if isinstance(value, types.FunctionType):
             return self._function_parts(value)
         if isinstance(value, type):

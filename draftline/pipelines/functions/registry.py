@@ -69,7 +69,7 @@ class Functions:
         return [result if isinstance(result, FunctionError) else json.loads(result) for result in results]
 
     def close(self) -> None:
-        """Ends the child processes. A later call starts new ones."""
+        """Ends the child processes that are not in a call. A later call starts new ones."""
         self._pool.close()
 
     @property

@@ -6,7 +6,7 @@ import types
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NotRequired
+from typing import Any, NotRequired, Required
 
 import typing_extensions
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -119,9 +119,13 @@ def _field(parameter: inspect.Parameter) -> Any:
 def _for_pydantic(annotation: Any) -> Any:
     """Replaces each `typing.TypedDict`, which pydantic refuses before Python 3.12, with `typing_extensions`' own."""
     if typing.is_typeddict(annotation):
-        hints = {name: _for_pydantic(hint) for name, hint in typing.get_type_hints(annotation).items()}
-        optional = {name: NotRequired[hints[name]] for name in annotation.__optional_keys__}
-        return _typed_dict(annotation.__name__, hints | optional)
+        fields = {}
+        for name, hint in typing.get_type_hints(annotation, include_extras=True).items():
+            marker = typing.get_origin(hint)  # `__optional_keys__` misses a marker that is written as text
+            kind = _for_pydantic(typing.get_args(hint)[0] if marker in (Required, NotRequired) else hint)
+            optional = marker is NotRequired or (name in annotation.__optional_keys__ and marker is not Required)
+            fields[name] = NotRequired[kind | None] if optional else kind  # a struct has null for a missing key
+        return _typed_dict(annotation.__name__, fields)
     origin, given = typing.get_origin(annotation), typing.get_args(annotation)
     arguments = tuple(_for_pydantic(each) for each in given)
     if arguments == given:

@@ -14,7 +14,7 @@ from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.functions.builtins import BUILT_IN, PREPARE
 from draftline.pipelines.functions.children import FunctionError
 from draftline.pipelines.functions.signatures import Mismatch, Signature, TypedFunction
-from draftline.pipelines.functions.sources import Source
+from draftline.pipelines.functions.sources import Loaded, Source
 
 _PR_SET_PDEATHSIG = 1
 
@@ -27,7 +27,7 @@ class _Worker:
 
     def load(self, sources: Sequence[Source]) -> dict[str, Signature | str]:
         """Runs the user's code, and gives each public function's signature, or the reason why it has none."""
-        found = []
+        found: list[tuple[str, Loaded]] = []
         for source in sources:
             try:
                 found += source.functions().items()
@@ -58,7 +58,8 @@ class _Worker:
         except Mismatch as error:
             raise FunctionError(f"{name} {error}") from None
         except BaseException as error:  # `sys.exit` in a function fails that call alone
-            raise FunctionError(f"{name} raised {_described(error, self._functions[name].file)}") from None
+            file = "" if name in BUILT_IN else self._functions[name].file
+            raise FunctionError(f"{name} raised {_described(error, file)}") from None
 
 
 def _described(error: BaseException, file: str) -> str:

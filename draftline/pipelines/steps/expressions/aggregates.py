@@ -11,11 +11,10 @@ from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.expressions import catalog
 from draftline.pipelines.steps.expressions.calls import Calls
 from draftline.pipelines.steps.expressions.checks import checked, refused_as
-from draftline.pipelines.steps.expressions.database import GROUP, TABLE, ExpressionError
+from draftline.pipelines.steps.expressions.database import AGGREGATE, GROUP, TABLE, ExpressionError
 from draftline.pipelines.steps.expressions.evaluation import (
     BUILT_INS_ONLY,
     Expressions,
-    batches,
     run_apart_from_failures,
     with_null_rows,
 )
@@ -98,7 +97,7 @@ class Aggregates:
             return {key: value if key == "subquery" else self._extract(value, label) for key, value in tree.items()}
         aggregate = rewritten(feed_in_order(tree), self._functions)
         self._query.include(aggregate, label)
-        name = f"_aggregate_{len(self._aggregates)}"
+        name = f"{AGGREGATE}{len(self._aggregates)}"
         self._aggregates.append(f"{to_sql(aggregate)} AS {name}")
         return build(name) | {"alias": tree["alias"]}
 
@@ -126,10 +125,7 @@ class Aggregates:
         sizes = np.bincount(groups, minlength=count)
         members = [rows for rows in np.split(np.argsort(groups, kind="stable"), np.cumsum(sizes)[:-1]) if len(rows)]
         pieces = [
-            piece
-            for batch in batches(members, self._query.has_subquery)
-            if batch
-            for piece in run_apart_from_failures(run, batch, blame)
+            piece for batch in self._query.batches(members) for piece in run_apart_from_failures(run, batch, blame)
         ]
         # Without GROUP BY, an aggregate of no rows still gives one: 0 for a count, and null for most others.
         pieces.append(self._query.run(self._select(grouped=False), given.slice(0, 0), schema, calls))

@@ -1,6 +1,7 @@
 """What DuckDB says of its own functions: which there are, which aggregate, and which give the same result each time."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -39,9 +40,16 @@ def is_aggregate_function(name: str) -> bool:
 
 def is_aggregate(node: Node) -> bool:
     """Whether the node calls an aggregate function, or a macro that does, such as `geomean`."""
-    name = function_name(node) if node.get("class") == "FUNCTION" else ""
-    inner = (each for body in macro_bodies(name) for each in walk(body, False) if function_name(each) != name)
-    return is_aggregate_function(name) or any(is_aggregate(each) for each in inner)
+    return calls(node, is_aggregate_function)
+
+
+def calls(node: Node, wanted: Callable[[str], bool]) -> bool:
+    """Whether the node calls a function whose name is wanted, directly or through macros, and not as a window."""
+    if node.get("class") != "FUNCTION":
+        return False
+    name = function_name(node)
+    inner = (each for each in walk(macro_bodies(name), subqueries=False) if function_name(each) != name)
+    return wanted(name) or any(calls(each, wanted) for each in inner)
 
 
 def is_stable(name: str, arguments: int) -> bool:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from draftline.errors import RefusedError, shortened
 from draftline.pipelines.steps.expressions import catalog
 from draftline.pipelines.steps.expressions.database import RESERVED, BindingError, ExpressionError
-from draftline.pipelines.steps.expressions.syntax import Node, column_path, function_name, parse, walk
+from draftline.pipelines.steps.expressions.syntax import Node, column_path, counts_rows, function_name, parse, walk
 
 PARTITIONS = ("root_id", "id")
 """The columns whose equal values always lie in one part, the wider first."""
@@ -38,12 +38,10 @@ def checked(text: str, partitions: Collection[str] = PARTITIONS) -> Node:
         if node.get("class") in ("PARAMETER", "POSITIONAL_REFERENCE"):
             raise RefusedError("name a column or write a value in place of ?, $ or #")
     for node in walk(tree, subqueries=False):
-        if node.get("class") == "STAR" or function_name(node) in ("unnest", "unlist"):
+        if node.get("class") == "STAR" or catalog.calls(node, lambda name: name in ("unnest", "unlist")):
             raise RefusedError("an expression must give one value for each row")
-        if node.get("class") == "WINDOW" and not any(
-            column_path(key) == [name] for key in node["partitions"] for name in partitions
-        ):
-            raise RefusedError("a window needs PARTITION BY id or root_id, since other rows may lie in other parts")
+        if node.get("class") == "WINDOW":
+            _check_window(node, partitions)
     return tree
 
 
@@ -57,6 +55,13 @@ def refused_as(label: str, columns: Collection[str] = ()) -> Iterator[None]:
     except (RefusedError, ExpressionError) as error:
         hint = f"; the columns are {', '.join(columns)}" if columns and isinstance(error, BindingError) else ""
         raise RefusedError(f"{label}: {shortened(error)}{hint}", label) from None
+
+
+def _check_window(window: Node, partitions: Collection[str]) -> None:
+    if not any(column_path(key) == [name] for key in window["partitions"] for name in partitions):
+        raise RefusedError("a window needs PARTITION BY id or root_id, since other rows may lie in other parts")
+    if window["exclude_clause"] in ("GROUP", "TIES") and counts_rows(window):
+        raise RefusedError("a ROWS frame puts rows that tie in order, so it cannot exclude them; use RANGE or GROUPS")
 
 
 def _check_repeatable(tree: Node, macros: tuple[str, ...] = ()) -> None:

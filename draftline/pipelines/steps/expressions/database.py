@@ -19,6 +19,7 @@ EXPRESSION_ERROR = "expression_error"
 
 # The names that our own SQL uses. A user's expression may not mention them.
 TABLE, ROW, GROUP, CALL, NOT_NAN = "_part", "_row", "_group", "_call", "_not_nan"
+AGGREGATE = "_aggregate_"
 RESERVED = (TABLE, ROW, GROUP, CALL, NOT_NAN)
 
 _CONFIG: dict[str, Any] = {
@@ -62,6 +63,10 @@ class ExpressionError(Exception):
 
 class BindingError(ExpressionError):
     """An expression names a column that is not there, or gives a function the wrong types."""
+
+
+class UnknownName(ExpressionError):
+    """An expression names a function or a type that DuckDB does not have."""
 
 
 class ExpressionTimeout(DraftlineError):
@@ -179,5 +184,8 @@ def _stop(connection: duckdb.DuckDBPyConnection, thread: threading.Thread, mailb
 
 
 def _expression_error(error: Exception) -> ExpressionError:
-    kind = BindingError if isinstance(error, duckdb.BinderException) else ExpressionError
-    return kind(first_line(error))
+    kinds: dict[type, type[ExpressionError]] = {
+        duckdb.BinderException: BindingError,
+        duckdb.CatalogException: UnknownName,
+    }
+    return kinds.get(type(error), ExpressionError)(first_line(error))

@@ -11,7 +11,7 @@ from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.expressions import catalog
 from draftline.pipelines.steps.expressions.calls import Calls
 from draftline.pipelines.steps.expressions.checks import PARTITIONS, checked, refused_as
-from draftline.pipelines.steps.expressions.database import NOT_NAN, ROW, TABLE, ExpressionError
+from draftline.pipelines.steps.expressions.database import AGGREGATE, NOT_NAN, ROW, TABLE, ExpressionError
 from draftline.pipelines.steps.expressions.query import Query, rewritten
 from draftline.pipelines.steps.expressions.syntax import function_name, quoted, to_sql, walk
 from draftline.pipelines.steps.expressions.values import empty_table
@@ -37,18 +37,16 @@ class Expressions:
         self._query = Query(schema, functions)
         self._has_window = False
         self._partition = next((name for name in PARTITIONS if name in schema.names), None)
-        self._sql = ""
-        self.schema = pa.schema([])
-        """Of the values. JSON has Arrow's extension type for it, and no number is a decimal."""
         written: dict[str, str] = {}
         for name, text in expressions.items():
-            known = [each for each in dict.fromkeys([*schema.names, *written]) if not each.startswith("_aggregate")]
-            with refused_as(labels[name], known):
+            with refused_as(labels[name]):
                 written[name] = self._include(text, labels[name], [each.lower() for each in written])
-                self._sql = _select(written, list(self._query.columns))
-                self.schema = self._query.schema_of(self._sql, self._query.read(empty_table(schema)))
-                if pa.types.is_floating(self.schema[-1].type):  # so that later expressions see null for NaN too
-                    written[name] = f"{NOT_NAN}({written[name]})"
+        self.schema = self._bind(written, schema, labels)
+        """Of the values. JSON has Arrow's extension type for it, and no number is a decimal."""
+        for field in list(self.schema)[:-1]:
+            if pa.types.is_floating(field.type):  # so that later expressions see null for NaN too
+                written[field.name] = f"{NOT_NAN}({written[field.name]})"
+        self._sql = _select(written, list(self._query.columns)) if written else ""
 
     @property
     def columns_used(self) -> list[str]:
@@ -83,7 +81,7 @@ class Expressions:
         on_groups = partial(run_apart_from_failures, lambda groups: run(np.concatenate(groups)))
         pieces = [
             piece
-            for groups in batches(self._groups(table), self._query.has_subquery)
+            for groups in self._query.batches(self._groups(table))
             for piece in on_groups(groups, partial(_evaluate_failed_group, run, failures))
         ]
         return with_null_rows(pieces, self.schema, len(table), failures), failures
@@ -99,6 +97,21 @@ class Expressions:
         self._query.include(tree, label, earlier)
         return to_sql(tree)
 
+    def _bind(self, written: dict[str, str], given: pa.Schema, labels: Mapping[str, str]) -> pa.Schema:
+        """The types of the values. If the expressions do not fit the columns, it refuses the first that does not."""
+        if not written:
+            return pa.schema([])
+        *earlier, last = written
+        known = [name for name in dict.fromkeys([*given.names, *earlier]) if not name.startswith(AGGREGATE)]
+        try:
+            with refused_as(labels[last], known):
+                sql = _select(written, list(self._query.columns))
+                return self._query.schema_of(sql, self._query.read(empty_table(given)))
+        except RefusedError as error:
+            refusal = error
+        self._bind({name: written[name] for name in earlier}, given, labels)
+        raise refusal
+
     def _groups(self, table: pa.Table) -> Sequence[np.ndarray]:
         """The numbers of the rows that must be evaluated together."""
         rows = np.arange(len(table))
@@ -106,14 +119,6 @@ class Expressions:
             return rows.reshape(-1, 1)  # type: ignore[return-value]
         keys = table[self._partition].to_numpy()
         return np.split(rows, np.flatnonzero(keys[1:] != keys[:-1]) + 1)
-
-
-def batches(groups: Sequence[np.ndarray], has_subquery: bool) -> list[Sequence[np.ndarray]]:
-    """The groups that one query may take together.
-
-    DuckDB runs a subquery as a join of all the rows, whose order would then depend on the other rows of the part.
-    """
-    return [groups[start : start + 1] for start in range(len(groups))] if has_subquery else [groups]
 
 
 def run_apart_from_failures(

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from draftline.console import first_line
+from draftline.errors import RefusedError
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.expressions import database, values
 from draftline.pipelines.steps.expressions.calls import Calls, has_calls, with_calls
-from draftline.pipelines.steps.expressions.database import ROW, ExpressionError, ExpressionTimeout
-from draftline.pipelines.steps.expressions.rewriting import break_ties, without_nan
+from draftline.pipelines.steps.expressions.database import ROW, ExpressionError, ExpressionTimeout, UnknownName
+from draftline.pipelines.steps.expressions.rewriting import break_ties, has_ordered_subquery, without_nan
 from draftline.pipelines.steps.expressions.syntax import Node, column_path, transform, walk
 
 ROWS_FOR_EACH_TIME_LIMIT = 1000
@@ -33,7 +34,7 @@ class Query:
         self._calls_python = False
         self.columns: dict[str, set[str] | None] = {}
         """The columns that it reads. For a struct of which it names only some fields, those; otherwise None."""
-        self.has_subquery = False
+        self._one_group_at_a_time = False
 
     def include(self, tree: Node, label: str, hidden: Sequence[str] = ()) -> None:
         """Takes note of what an expression reads. `hidden` are the columns that earlier expressions have replaced."""
@@ -51,18 +52,27 @@ class Query:
                 self.columns[field.name] = {*(fields or ()), path[1]} if by_field else None
         self._labels += [] if label in self._labels else [label]
         self._calls_python |= has_calls(tree)
-        self.has_subquery |= any(node.get("class") == "SUBQUERY" for node in nodes)
+        self._one_group_at_a_time |= has_ordered_subquery(tree)
 
     def read(self, table: pa.Table) -> pa.Table:
         """What DuckDB is given of a table."""
         columns = {name: values.readable(table[name], fields) for name, fields in self.columns.items()}
         return pa.table(columns | {ROW: np.arange(len(table))})
 
+    def batches(self, groups: Sequence[np.ndarray]) -> list[Sequence[np.ndarray]]:
+        """The groups of rows that one run may take together."""
+        size = 1 if self._one_group_at_a_time else max(len(groups), 1)
+        return [groups[start : start + size] for start in range(0, len(groups), size)]
+
     def schema_of(self, sql: str, empty: pa.Table) -> pa.Schema:
         """Checks `sql` against a table with no rows, and gives the types in which its results are stored."""
         if self._calls_python:
             database.register_calls()
-        sql_types = database.result_types(sql, empty)
+        try:
+            sql_types = database.result_types(sql, empty)
+        except UnknownName as error:
+            names = ", ".join(self._functions.names)
+            raise RefusedError(f"{error} The Python functions are {names}; add your own with --functions") from None
         found = self._run(f"FROM ({sql}) LIMIT 0", empty, Calls(self._functions)).schema
         return pa.schema(
             (field.name, values.plain_type(field.type, kind)) for field, kind in zip(found, sql_types, strict=True)
@@ -85,6 +95,6 @@ class Query:
             return database.query(sql, table, limit_s, calls if self._calls_python else None)
         except TimeoutError:
             raise ExpressionTimeout(
-                f"{', '.join(self._labels)}: the SQL did not finish within its time limit of {limit_s:g} s on "
-                f"{len(table):,} rows; give it less to do, as with left(content, 2000), or raise functions.timeout_s"
+                f"{', '.join(self._labels)}: the SQL did not finish within its time limit of {limit_s:g} s; "
+                "give it less to do, as with left(content, 2000), or raise functions.timeout_s"
             ) from None

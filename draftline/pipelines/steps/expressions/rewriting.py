@@ -2,11 +2,13 @@
 
 from draftline.pipelines.steps.expressions import catalog
 from draftline.pipelines.steps.expressions.database import NOT_NAN, ROW
-from draftline.pipelines.steps.expressions.syntax import Node, build, function_name, walk
+from draftline.pipelines.steps.expressions.syntax import Node, build, counts_rows, function_name, walk
 
 _NUMBERING = ("WINDOW_ROW_NUMBER", "WINDOW_NTILE", "WINDOW_LEAD", "WINDOW_LAG")
 _OVER_A_FRAME = ("WINDOW_AGGREGATE", "WINDOW_FIRST_VALUE", "WINDOW_LAST_VALUE", "WINDOW_NTH_VALUE")
-_ORDER_FREE = ("count", "count_star", "count_if", "countif", "bool_and", "bool_or")
+_DEFAULT_FRAME = ("UNBOUNDED_PRECEDING", "CURRENT_ROW_RANGE")
+_WHOLE_PARTITION = ("UNBOUNDED_PRECEDING", "UNBOUNDED_FOLLOWING")
+_ORDER_FREE = ("count", "count_star", "count_if", "countif", "bool_and", "bool_or", "min", "max")
 _FLOAT_TYPES = ("double", "float", "real", "float4", "float8")
 _MAY_GIVE_NAN = ("/", "%", "//", "**", "^", "pow", "power", "fdiv", "fmod", "corr", "regr_slope", "regr_intercept")
 
@@ -43,20 +45,31 @@ def feed_in_order(aggregate: Node) -> Node:
     return aggregate | {"order_bys": aggregate["order_bys"] | {"orders": orders}}
 
 
+def has_ordered_subquery(tree: Node) -> bool:
+    """Whether a subquery's value may depend on the order in which it reads.
+
+    DuckDB runs a subquery for all the rows at once, as a join, whose order no change to the expression can fix.
+    """
+    inner = [each for node in walk(tree) if node.get("class") == "SUBQUERY" for each in walk(node["subquery"])]
+    return any(
+        node.get("class") == "WINDOW"
+        or node.get("modifiers")  # such as LIMIT
+        or (catalog.is_aggregate(node) and function_name(node) not in _ORDER_FREE)
+        for node in inner
+    )
+
+
 def _order_frame(window: Node) -> None:
+    """Orders the window itself where that leaves its frame as it is. Otherwise it orders the rows of each frame."""
     bounds = window["start"], window["end"]
-    excludes_ties = window["exclude_clause"] in ("GROUP", "TIES")
-    counts_rows = any(bound.endswith("_ROWS") for bound in bounds)
-    if not window["orders"] and bounds == ("UNBOUNDED_PRECEDING", "CURRENT_ROW_RANGE") and not excludes_ties:
-        window["end"] = "UNBOUNDED_FOLLOWING"  # an order would otherwise end the frame at each row
-    # Ordering the window itself is cheapest, but it would change a frame that takes or leaves the rows that tie.
-    ignores_ties = counts_rows or (window["start"], window["end"]) == ("UNBOUNDED_PRECEDING", "UNBOUNDED_FOLLOWING")
-    by_window = ignores_ties and not excludes_ties
+    whole = bounds == _WHOLE_PARTITION or (bounds == _DEFAULT_FRAME and not window["orders"])
+    by_window = (whole or counts_rows(window)) and window["exclude_clause"] not in ("GROUP", "TIES")
     if function_name(window) not in _ORDER_FREE and (window["arg_orders"] or window["distinct"] or not by_window):
         own = window["arg_orders"] + ([] if window["distinct"] else window["orders"])
         window["arg_orders"] = [*own, *_last_keys(window)]
-    if by_window or counts_rows:
+    if by_window:
         window["orders"] = [*window["orders"], _ascending(build(ROW))]
+        window["start"], window["end"] = _WHOLE_PARTITION if whole else bounds
 
 
 def _last_keys(aggregate: Node) -> list[Node]:

@@ -72,6 +72,11 @@ def column_path(node: Node) -> list[str]:
     return [name.lower() for name in node["column_names"]] if node.get("class") == "COLUMN_REF" else []
 
 
+def counts_rows(window: Node) -> bool:
+    """Whether a window's frame begins or ends at some number of rows, and not at a value of its order."""
+    return any(window[bound].endswith("_ROWS") for bound in ("start", "end"))
+
+
 def quoted(name: str, quote: str = '"') -> str:
     """As an identifier, or with `quote="'"` as a string."""
     return quote + name.replace(quote, quote * 2) + quote
