@@ -36,7 +36,6 @@ def test_real_encoders_match_their_libraries_and_a_paraphrase_is_dropped(tmp_pat
         features = AutoTokenizer.from_pretrained(SST2)(TEXTS, padding=True, return_tensors="pt")
         logits = AutoModelForSequenceClassification.from_pretrained(SST2)(**features).logits.numpy()
     embeddings = SentenceTransformer(MINILM).encode(TEXTS)
-    print(abs(mood["logits"][:-1] - logits).max(), abs(meaning["embedding"][:-1] - embeddings).max())
     np.testing.assert_allclose(mood["logits"][:-1], logits, rtol=0, atol=1e-4)
     np.testing.assert_allclose(meaning["embedding"][:-1], embeddings, rtol=0, atol=1e-4)
     assert (mood["label"][1], mood["label"][5]) == ("NEGATIVE", "POSITIVE")

@@ -30,10 +30,10 @@ class Classify(EncoderStep[Classifier]):
         rows = self.parent.read(part)
         if self.config.text is not None or not self.encoder.has_chat_template:
             rows, texts = self._text.of(self, rows, part)
-            rows, logits = self.encode(rows, lambda row: self.encoder.classify(texts[row].as_py()))
+            rows, logits = self.encode(part, rows, lambda row: self.encoder.classify(texts[row].as_py()))
         else:
             score = self._source_scorer(rows, part) if reads_prompts(self, None) else self._reply_scorer(rows)
-            rows, logits = self.encode(rows, score)
+            rows, logits = self.encode(part, rows, score)
         labels = [None if each is None else self.encoder.label(each) for each in logits]
         rows = rows.append_column("label", pa.array(labels, pa.string()))
         return rows.append_column("logits", pa.array(logits, FLOATS))

@@ -20,5 +20,5 @@ class Embed(EncoderStep[Embedder]):
 
     def transform(self, part: Part) -> pa.Table:
         rows, texts = self._text.of(self, self.parent.read(part), part)
-        rows, embeddings = self.encode(rows, lambda row: self.encoder.embed(texts[row].as_py()))
+        rows, embeddings = self.encode(part, rows, lambda row: self.encoder.embed(texts[row].as_py()))
         return rows.append_column("embedding", pa.array(embeddings, FLOATS))

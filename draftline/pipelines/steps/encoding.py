@@ -15,6 +15,7 @@ from draftline.pipelines.curation.encoders import Encoder, Values
 from draftline.pipelines.input.source import Survey
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.columns import with_failures
+from draftline.pipelines.steps.part import Part
 from draftline.pipelines.steps.values import check_prompts
 from draftline.pipelines.store.manifest import Manifest
 
@@ -82,11 +83,11 @@ class EncoderStep(Step[EncoderConfig], Generic[E]):
         self.encoder.load(device)
         self._turn = threading.Lock()
 
-    def encode(self, rows: pa.Table, encode_row: Callable[[int], Values]) -> tuple[pa.Table, list[Any]]:
+    def encode(self, part: Part, rows: pa.Table, encode_row: Callable[[int], Values]) -> tuple[pa.Table, list[Any]]:
         """`rows` with their errors and `text_truncated`, and each one's values, or None if it has an error."""
         values: list[Any] = [None] * len(rows)
         truncated: list[bool | None] = [None] * len(rows)
-        failures = {}
+        failures, part.tally.rows = {}, len(rows)
         # One part at a time, so that each is committed as early as it can be.
         with self._turn:
             for row, error_code in enumerate(rows["error_code"].to_pylist()):
@@ -95,6 +96,7 @@ class EncoderStep(Step[EncoderConfig], Generic[E]):
                         values[row], truncated[row] = encode_row(row)
                 except RowError as error:
                     failures[row] = error
+                part.tally.rows_done += 1
         rows = with_failures(rows, failures, "the model")
         return rows.append_column(TRUNCATED, pa.array(truncated, pa.bool_())), values
 
