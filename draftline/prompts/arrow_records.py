@@ -19,10 +19,15 @@ def as_records(rows: pa.Table) -> pa.StructArray:
 
 
 def record_values(records: pa.Array) -> list[dict[str, Any] | None]:
-    """From structs, or from JSON text."""
+    """From structs, or from JSON text. A record with a date outside Python's years 1 to 9999 has its dates as text."""
     if not pa.types.is_struct(records.type):
         return [None if text is None else json.loads(text) for text in records.to_pylist()]
-    values = records.to_pylist(maps_as_pydicts="lossy")
+    try:
+        values = records.to_pylist(maps_as_pydicts="lossy")
+    except (OverflowError, ValueError):
+        if len(records) > 1:
+            return [record for row in range(len(records)) for record in record_values(records.slice(row, 1))]
+        values = records.cast(_dates_as_text(records.type)).to_pylist(maps_as_pydicts="lossy")
     return [_parsed(value, records.type) for value in values] if "arrow.json" in str(records.type) else list(values)
 
 
@@ -31,6 +36,16 @@ def without_padding(value: Any) -> Any:
     if type(value) is dict:
         return {key: without_padding(item) for key, item in value.items() if item is not None}
     return [without_padding(item) for item in value] if isinstance(value, list) else value
+
+
+def _dates_as_text(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_dates_as_text(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_dates_as_text(kind.key_type), _dates_as_text(kind.item_type))
+    if hasattr(kind, "value_field"):
+        return pa.large_list(_dates_as_text(kind.value_type))
+    return pa.string() if pa.types.is_temporal(kind) else kind
 
 
 def _parsed(value: Any, kind: pa.DataType) -> Any:

@@ -9,10 +9,9 @@ from functools import cached_property
 from draftline.decoding.types import Candidate, Result
 from draftline.engine.table import CANDIDATE_COLUMNS
 from draftline.models.checkpoint import Checkpoint
-from draftline.openai_format import CHAT_URL, Call, Reply, Vocabulary, parse_body
+from draftline.openai_format import CHAT_URL, Call, Reply, Vocabulary, batch_call, parse_body
 from draftline.pipelines.export.json_lines import Line
 from draftline.pipelines.input.plan import Unit
-from draftline.pipelines.input.rows import batch_call
 from draftline.pipelines.store.manifest import Manifest
 
 

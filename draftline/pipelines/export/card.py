@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 
 from draftline.console import printable
 from draftline.pipelines.export.dataset import Dataset
+from draftline.pipelines.export.selection import is_condition
 from draftline.pipelines.export.status import JobReport
 from draftline.pipelines.store.manifest import Manifest
 
@@ -28,6 +29,8 @@ _NOT_SHOWN = ("sources", "model", "engine", "cluster", "speculation", "decoding"
 _HUB_DATASET = re.compile(r"hf://datasets/([^/@]+/[^/@]+)")
 # The folders of an absolute path or an S3 address, up to its last slash.
 _FOLDERS = re.compile(r"(?:(?:s3a?|file)://|(?<![\w/.:<)\]}])~?/)(?:[^\s/'\"]+/)+")
+# From the first quotation mark to the last, or else to the end, since quoted text may hold more of them.
+_QUOTED = re.compile(r"""(?<!\w)['"](?:(.*)['"](?!\w)|.*)""", re.DOTALL)
 
 
 class Split(NamedTuple):
@@ -145,11 +148,14 @@ def _models(steps: list[Manifest]) -> str:
 def _funnel(steps: list[Manifest], reports: list[JobReport], left_out: list[str]) -> str:
     rows = []
     for step, report in zip(steps, reports, strict=True):
-        reasons = "; ".join(f"{count:,} {_code(reason)}" for reason, count in sorted(report.drop_reasons.items()))
+        reasons = "; ".join(
+            f"{count:,} {'failed ' if is_condition(step, reason) else ''}{_code(reason)}"
+            for reason, count in sorted(report.drop_reasons.items())
+        )
         given = report.rows_kept + sum(report.drop_reasons.values())
         rows.append([_name(step), step.kind, f"{given:,}", f"{report.rows_kept:,}", reasons])
     text = f"The input had {steps[0].plan.rows_total:,} rows.\n\n"
-    text += _table(["Step", "Kind", "Rows", "Kept", "Dropped for"], rows)
+    text += _table(["Step", "Kind", "Rows", "Kept", "Dropped"], rows)
     return text + (f"\n\nLeft out of the last step's rows:\n\n{_list(left_out)}" if left_out else "")
 
 
@@ -163,20 +169,17 @@ def _benchmarks(steps: list[Manifest]) -> str:
 
 
 def _warnings(steps: list[Manifest], reports: list[JobReport], asked_for: str) -> str:
-    """Without folders, or the names of input columns that the recipe and the flags do not have."""
+    """Without folders, or anything that they quote from the input, such as a record or an unused column's name."""
     first = steps[0]
     places = [*first.input.paths, *(file.name for file in first.plan.files)]
     places += [step.config.model.name for step in steps if step.has_model]
     folders = sorted({place.rpartition("/")[0] + "/" for place in places if _public_name(place) != place}, key=len)
-    words = set(re.findall(r"\w+", asked_for))
-    private = [name for name in first.plan.columns().names if name not in words]
-    warnings = []
+    names, warnings = set(re.findall(r"\w+", asked_for)), []
     for step, report in zip(steps, reports, strict=True):
         for warning in report.warnings:
             for folder in reversed(folders):  # by name too, since one may hold a space
                 warning = warning.replace(folder, "") if folder != "/" else warning
-            for name in private:
-                warning = re.sub(rf"{re.escape(repr(name))}|(?<=input\.){re.escape(name)}(?!\w)", "(withheld)", warning)
+            warning = _QUOTED.sub(lambda found: found[0] if found[1] in names else "(withheld)", warning)
             warnings.append((f"{step.name}: " if step.name else "") + _FOLDERS.sub("", warning))
     return _list(warnings)
 

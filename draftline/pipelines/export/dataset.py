@@ -139,13 +139,10 @@ class Dataset:
 def row_lines(manifest: Manifest, rows: pa.Table) -> Iterator[Line]:
     """A step's rows as the lines of `--format jsonl`."""
     rows, schema = _as_stored(manifest, rows), manifest.plan.columns()
-
-    def records(inputs: pa.Array) -> list[Line | None]:
-        return [record or None for record in input_values(inputs, schema)]
-
     for some in rows.to_batches(_ROWS_AT_A_TIME):
-        columns = [python_values(some[name], records if name == "input" else None) for name in rows.column_names]
-        yield from (dict(zip(rows.column_names, values, strict=True)) for values in zip(*columns, strict=True))
+        columns = {name: python_values(some[name]) for name in rows.column_names if name != "input"}
+        columns["input"] = [record or None for record in input_values(some["input"], schema)]
+        yield from ({name: columns[name][row] for name in rows.column_names} for row in range(len(some)))
 
 
 def _as_stored(manifest: Manifest, rows: pa.Table) -> pa.Table:

@@ -14,6 +14,7 @@ from draftline.pipelines.export.figures import Place
 from draftline.pipelines.export.json_lines import python_values
 from draftline.pipelines.export.lineage import Lineage
 from draftline.pipelines.export.row_values import RowValue, Scope
+from draftline.pipelines.export.selection import is_condition
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.folder import OutputFolder
 from draftline.pipelines.store.rows import FIXED_COLUMNS
@@ -36,6 +37,8 @@ class Example:
     """The conversation as roles and texts. A row with no reply has its input's columns."""
     compared: str
     """The text that `dedup` or `decontaminate` looked at."""
+    failed_keep: bool = False
+    """Whether its `drop_reason` is a condition of `keep`."""
 
     @property
     def question(self) -> str:
@@ -75,7 +78,8 @@ class Examples:
         reply = row["input"][self._earlier] if self._earlier else row
         turns = self._prompt(unit, reply, row) + _reply_turns(reply)
         compared = _value(self._compared, part, number) if self._compared else turns[-1][1]
-        return Example(row, values, turns, str(compared))
+        failed_keep = not row["kept"] and is_condition(self._folder.manifest, row["drop_reason"])
+        return Example(row, values, turns, str(compared), failed_keep)
 
     def _prompt(self, unit: Unit, reply: dict[str, Any], row: dict[str, Any]) -> list[tuple[str, str]]:
         if reply["prompt_messages"]:

@@ -33,14 +33,9 @@ def encode(line: Line) -> bytes:
     return f"{json.dumps(_finite(line), ensure_ascii=False, default=_as_text)}\n".encode()
 
 
-def python_values(column: pa.Array | pa.ChunkedArray, convert: Callable[[Any], list[Any]] | None = None) -> list[Any]:
-    """A column's values, by `convert` if it is given. A date outside Python's years 1 to 9999 becomes text."""
-    convert = convert or _parsed_values
-    with contextlib.suppress(OverflowError, ValueError):
-        return convert(column)
-    if len(column) == 1:
-        return convert(column.cast(_dates_as_text(column.type)))
-    return [value for row in range(len(column)) for value in python_values(column.slice(row, 1), convert)]
+def python_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """A column's values, with Arrow's JSON type parsed."""
+    return [record and record["value"] for record in record_values(as_records(pa.table({"value": column})))]
 
 
 def with_type_hints(read: Callable[[], Iterable[Line]]) -> Iterator[Line]:
@@ -83,21 +78,6 @@ def _shape(value: Any) -> Hashable:
     if isinstance(value, dict):
         return tuple((key, _shape(item)) for key, item in value.items())
     return frozenset(map(_shape, value)) if isinstance(value, list) else type(value)
-
-
-def _parsed_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
-    """With Arrow's JSON type parsed, at any depth."""
-    return [record and record["value"] for record in record_values(as_records(pa.table({"value": column})))]
-
-
-def _dates_as_text(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_dates_as_text(field.type)) for field in kind])
-    if pa.types.is_map(kind):
-        return pa.map_(_dates_as_text(kind.key_type), _dates_as_text(kind.item_type))
-    if hasattr(kind, "value_field"):
-        return pa.large_list(_dates_as_text(kind.value_type))
-    return pa.string() if pa.types.is_temporal(kind) else kind
 
 
 def _finite(value: Any) -> Any:

@@ -29,6 +29,10 @@ class ParquetFile:
             if self._writer:
                 self._writer.close()
 
+    @property
+    def bytes_written(self) -> int:
+        return self._file.tell()
+
     def add(self, table: pa.Table) -> None:
         if len(table):
             self._waiting.append(table)

@@ -120,7 +120,7 @@ class _SplitWriter:
     def add(self, table: pa.Table) -> None:
         if not len(table):
             return
-        if self._parquet is None or self._shards[-1].stat().st_size >= _SHARD_BYTES:
+        if self._parquet is None or self._parquet.bytes_written >= _SHARD_BYTES:
             self.close()
             self._shards.append(self._draft / _DATA / f"{self._name}-{len(self._shards):05d}")
             self._parquet = self._open.enter_context(ParquetFile(self._open.enter_context(self._shards[-1].open("wb"))))

@@ -15,6 +15,7 @@ from draftline.pipelines.export.figures import Figures
 from draftline.pipelines.export.histogram import number_text
 from draftline.pipelines.export.lineage import Lineage
 from draftline.pipelines.export.row_values import RowValue, Scope
+from draftline.pipelines.export.selection import is_condition
 from draftline.pipelines.export.status import JobReport
 from draftline.pipelines.export.target import refuse_target, writing
 from draftline.pipelines.functions import Functions
@@ -92,6 +93,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
     )
     environment.filters |= {"count": "{:,}".format, "shown": _shown, "share": _share}
+    environment.globals["is_condition"] = is_condition
     return environment.get_template("report.html")
 
 

@@ -1,5 +1,6 @@
 """Which of a step's rows an export takes, and a count of those that it leaves out."""
 
+import re
 from collections import Counter
 
 import pyarrow as pa
@@ -20,6 +21,7 @@ _VERDICTS = {
 
 class Selection:
     def __init__(self, manifest: Manifest, scope: Scope, where: str | None) -> None:
+        self._manifest = manifest
         self.left_out: Counter[str] = Counter()
         """By a phrase that follows the count."""
         self._where = None if where is None else RowValue(scope, "--where", where)
@@ -34,14 +36,21 @@ class Selection:
         part = self._keep(part, part["error_code"].is_null(), "error row(s)")
         if self._where is None:
             for each in pc.value_counts(part["drop_reason"].filter(pc.invert(part["kept"]))).to_pylist():
-                self.left_out[f"row(s) that the step dropped: {each['values']}"] += each["counts"]
+                verb = "failed" if is_condition(self._manifest, each["values"]) else "were dropped as"
+                self.left_out[f"row(s) that {verb} {each['values']}"] += each["counts"]
             return part.filter(part["kept"])
         if self._still_dropped:
             others = pc.not_equal(part["drop_reason"], self._still_dropped).fill_null(True)
-            part = self._keep(part, others, f"row(s) that the step dropped: {self._still_dropped}")
+            part = self._keep(part, others, f"row(s) that were dropped as {self._still_dropped}")
         return self._keep(part, self._where.of(part).fill_null(False), "row(s) for which --where is not true")
 
     def _keep(self, part: pa.Table, wanted: pa.ChunkedArray, others: str) -> pa.Table:
         kept = part.filter(wanted)
         self.left_out[others] += len(part) - len(kept)
         return kept
+
+
+def is_condition(manifest: Manifest, drop_reason: str) -> bool:
+    """Whether a reason is a condition of the step's `keep` that the row failed, and not a code such as `duplicate`."""
+    keep = manifest.step.keep if manifest.step else None
+    return keep is not None and (not drop_reason.isidentifier() or drop_reason in ("keep", *re.findall(r"\w+", keep)))

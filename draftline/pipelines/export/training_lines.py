@@ -105,10 +105,10 @@ class TrainingLines:
         return found
 
     def _reply(self, number: int, row: dict[str, Any], new_prompt: str | None, unfinished: list[str]) -> Reply | None:
-        if row["finish_reason"] in _UNFINISHED:
-            return self._leave_out("reply(ies) that were cut off")
         if row["prompt_messages"] is None:
             return self._leave_out("row(s) with no stored conversation, which only --format jsonl or table can export")
+        if row["finish_reason"] in _UNFINISHED:
+            return self._leave_out("reply(ies) that were cut off")
         given = json.loads(row["prompt_options"] or "{}")
         messages = whole_conversation(row)
         first_turn = len(messages) - (len(json.loads(row["turns"])) if row["turns"] else 1)

@@ -1,6 +1,5 @@
 """Which rows and columns an export has, and where it may write them."""
 
-import contextlib
 import json
 import os
 import subprocess
@@ -128,7 +127,7 @@ def test_a_date_that_python_cannot_hold_is_exported_as_text(inline):
 @pytest.mark.parametrize("folder", ["format-1/out", "format-1-alpaca/out", "format-2/out/solve", "format-2/out/again"])
 def test_old_folders_export_every_stored_value(tmp_path, folder):
     stored = [row for row in pq.read_table(FIXTURES / folder).to_pylist() if row.get("kept", True)]
-    with pytest.raises(DraftlineError, match="incomplete") if "solve" not in folder else contextlib.nullcontext():
+    with pytest.raises(DraftlineError, match="incomplete"):
         export_results(str(FIXTURES / folder), str(tmp_path / "x.parquet"))
     rows = pq.read_table(tmp_path / "x.parquet").to_pylist()
     assert len(rows) == len(stored) > 0

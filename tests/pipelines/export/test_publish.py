@@ -1,5 +1,6 @@
 """`draftline publish`, to a folder and to a stand-in for the hub."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -17,7 +18,6 @@ from tests.pipelines.export.hub import DROP, Hub, Repository
 from tests.pipelines.export.support import SOLVE, command, exported, questions
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
-OLD_STEP = str(FIXTURES / "format-2/out/solve")
 ADDRESS = "hf://datasets/ada/sums"
 
 
@@ -29,6 +29,16 @@ def load(folder):
 
 def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def old_step(tmp_path_factory):
+    """A step of format 2, made complete by cutting its plan down to the parts that it has."""
+    folder = shutil.copytree(FIXTURES / "format-2/out/solve", tmp_path_factory.mktemp("old") / "solve")
+    manifest = json.loads((folder / "_manifest.json").read_text())
+    manifest["plan"]["rows_total"] = manifest["plan"]["files"][0]["rows"] = 4
+    (folder / "_manifest.json").write_text(json.dumps(manifest))
+    return str(folder)
 
 
 @pytest.fixture
@@ -68,12 +78,11 @@ def test_splits_load_and_keep_each_problem_whole(inline, monkeypatch):
 def test_the_card_says_how_the_rows_were_made_and_nothing_private(inline):
     markup = "```\n# Title <script>x</script> | [a](b) `c`"
     rows = [row | {"email": "ada@example.org", "salary": [1, "a", {}][n % 3]} for n, row in enumerate(questions(12))]
-    inline.write("a.jsonl", [*rows, "{not JSON"])
+    inline.write("a.jsonl", [*rows, "{secret"])
     (inline.folder / "held out").mkdir()
     (inline.folder / "held out/test.jsonl").write_text('{"question": "What is 3 + 3?"}\n')
     keep = "content != '<b>|`</b>' AND digit < 5"
     inline.run(
-        engine={"vllm_args": {}},
         steps=[
             {"name": "clean", "kind": "decontaminate", "against": str(inline.folder / "held out/test.jsonl")},
             SOLVE | {"template": "{{ question }}" + markup, "keep": keep, "decoding": {"n": 4, "temperature": 0.7}},
@@ -85,16 +94,24 @@ def test_the_card_says_how_the_rows_were_made_and_nothing_private(inline):
     text, card = (target / "README.md").read_text(), DatasetCard.load(target / "README.md")
     assert (card.data.license, card.data.size_categories) == (None, ["n<1K"])
     assert pq.read_table(target / "data").column_names == ["id", "messages"]
-    for private in (str(inline.folder), str(Path(inline.model).parent), "held out", "email", "salary", "Unrelated"):
+    for private in (
+        str(inline.folder),
+        str(Path(inline.model).parent),
+        "held out",
+        "email",
+        "salary",
+        "secret",
+        "Unrelated",
+    ):
         assert private not in text
     kept = sum(row["kept"] for row in inline.rows("solve"))
     for fact in (
         "| `clean` | decontaminate | 13 | 11 | 1 `contaminated`; 1 `invalid_row` |",
-        f"| `solve` | generate | 44 | {kept} | {44 - kept} `digit < 5` |",
+        f"| `solve` | generate | 44 | {kept} | {44 - kept} failed `digit < 5` |",
         "| `clean` | `test.jsonl` | 1 |",
         "temperature: 0.7",
-        "1 record(s) cannot be read",
-        "`local-",
+        "a.jsonl line 13",
+        "`sha256-",
     ):
         assert fact in text
     page = MarkdownIt("commonmark").enable("table").render(card.text)
@@ -137,57 +154,57 @@ def test_a_folder_of_format_1_is_published_as_rows(tmp_path):
         ("--format openai-batch", 2, "no dataset"),
     ],
 )
-def test_a_mistake_gets_its_cause_and_writes_nothing(tmp_path, capsys, flags, status, message):
-    assert command("publish", OLD_STEP, "--to", tmp_path / "x", *flags.split()) == status
+def test_a_mistake_gets_its_cause_and_writes_nothing(old_step, tmp_path, capsys, flags, status, message):
+    assert command("publish", old_step, "--to", tmp_path / "x", *flags.split()) == status
     assert message in capsys.readouterr().err
     assert os.listdir(tmp_path) == []
 
 
-def test_others_files_are_never_replaced(tmp_path):
+def test_others_files_are_never_replaced(old_step, tmp_path):
     (tmp_path / "README.md").write_text("Mine")
     for target, message in {
         tmp_path: "already holds other files",
-        f"{OLD_STEP}/x": "inside the job's folder",
+        f"{old_step}/x": "inside the job's folder",
         "hf://ada/sums": "hf://datasets/OWNER/NAME",
     }.items():
         with pytest.raises(RefusedError, match=message):
-            publish(OLD_STEP, str(target))
+            publish(old_step, str(target))
     assert files_of(tmp_path) == {"README.md": b"Mine"}
 
 
-def test_an_upload_goes_through_a_429_and_a_dropped_connection(hub, tmp_path):
+def test_an_upload_goes_through_a_429_and_a_dropped_connection(old_step, hub, tmp_path):
     hub.faults = {"create": [429, DROP], "validate-yaml": [DROP], "commit": [DROP, 429, 503]}
-    publish(OLD_STEP, ADDRESS, where="true", split={"validation": 0.5})
-    publish(OLD_STEP, str(tmp_path / "copy"), where="true", split={"validation": 0.5})
+    publish(old_step, ADDRESS, where="true", split={"validation": 0.5})
+    publish(old_step, str(tmp_path / "copy"), where="true", split={"validation": 0.5})
     assert not any(hub.faults.values())
     assert hub.repositories == {"ada/sums": Repository(True, files_of(tmp_path / "copy"), commits=1)}
     assert len(hub.received) == 2
     assert list(load(tmp_path / "copy")) == ["train", "validation"]
 
 
-def test_an_upload_that_was_cut_off_is_finished_by_the_same_command(hub, monkeypatch):
+def test_an_upload_that_was_cut_off_is_finished_by_the_same_command(old_step, hub, monkeypatch):
     monkeypatch.setattr(hub_upload, "_ATTEMPTS", 2)
     old = {"data/train-00001-of-00002.parquet": b"old", "LICENSE": b"kept"}
     repository = hub.repositories["ada/sums"] = Repository(True, dict(old))
     hub.faults = {"commit": [DROP, DROP]}
     with pytest.raises(DraftlineError, match=r"was cut off.*run the same command again"):
-        publish(OLD_STEP, ADDRESS)
+        publish(old_step, ADDRESS)
     assert (repository.files, len(hub.received)) == (old, 1)
     for _ in range(2):
-        publish(OLD_STEP, ADDRESS)
+        publish(old_step, ADDRESS)
         assert sorted(repository.files) == ["LICENSE", "README.md", "data/train-00000-of-00001.parquet"]
         assert (repository.commits, len(hub.received)) == (1, 1)
 
 
-def test_nothing_becomes_public_unless_that_was_asked(hub, monkeypatch):
-    publish(OLD_STEP, "hf://datasets/ada/open", public=True)
+def test_nothing_becomes_public_unless_that_was_asked(old_step, hub, monkeypatch):
+    publish(old_step, "hf://datasets/ada/open", public=True)
     hub.repositories["ada/sums"] = Repository(private=True)
     with pytest.raises(RefusedError, match="exists and is public; add --public"):
-        publish(OLD_STEP, "hf://datasets/ada/open", where="true")
+        publish(old_step, "hf://datasets/ada/open", where="true")
     with pytest.raises(RefusedError, match="exists and is private"):
-        publish(OLD_STEP, ADDRESS, public=True)
+        publish(old_step, ADDRESS, public=True)
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     with pytest.raises(RefusedError, match="HF_TOKEN may write there") as refusal:
-        publish(OLD_STEP, ADDRESS)
+        publish(old_step, ADDRESS)
     assert "hf_wrong" not in str(refusal.value)
     assert [(each.private, each.commits) for each in hub.repositories.values()] == [(False, 1), (True, 0)]

@@ -50,7 +50,11 @@ def test_the_page_has_the_funnel_pass_rates_groups_and_the_users_ranking(inline)
     funnel, kept = page.between("Funnel", "The dataset"), sum(row["kept"] for row in rows)
     cut_off = sum(row["finish_reason"] == "length" for row in rows)
     assert f"solve generate 121 {kept} {100 * kept / 121:.1f}%" in funnel
-    for reason in (f"{cut_off} finish_reason = 'stop'", f"{120 - kept - cut_off} digit < 5", "1 invalid_row"):
+    for reason in (
+        f"{cut_off} failed finish_reason = 'stop'",
+        f"{120 - kept - cut_off} failed digit < 5",
+        "1 invalid_row",
+    ):
         assert reason in funnel
     assert f"judge generate {2 * kept} {kept} 50.0%" in funnel
 

@@ -1,10 +1,13 @@
 """Conversations and preference pairs, as `datasets` loads them and chat templates render them."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from draftline import DraftlineError, RefusedError
+from draftline.pipelines.export.export import export_results
 from draftline.pipelines.export.json_lines import with_type_hints, write_json_lines
 from tests.chat_models import CLOCK, TEMPLATE, TIDE, make_model, make_tokenizer
 from tests.pipelines.export.support import (
@@ -19,6 +22,7 @@ from tests.pipelines.export.support import (
     user,
 )
 
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 THOUGHT = "<think>\nThe moon.\n</think>\n\n"
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Bergen"}}\n</tool_call>'
 SHOWS_REASONING = TEMPLATE.replace(
@@ -174,7 +178,7 @@ def test_two_models_replies_are_paired_by_their_judge(inline, tiny, votes):
     ("template", "keys"),
     [
         (SHOWS_REASONING.replace("KEY", "reasoning_content"), {"reasoning_content", "tool_calls"}),
-        (SHOWS_REASONING.replace("KEY", "thinking"), {"thinking", "tool_calls"}),
+        (SHOWS_REASONING.replace("KEY", "reasoning"), {"reasoning", "tool_calls"}),
         (TEMPLATE, {"tool_calls"}),
         (CONTENT_ONLY, set()),
     ],
@@ -266,11 +270,11 @@ def test_datasets_loads_keys_that_first_come_after_ten_megabytes(tmp_path, early
         "chat_template_kwargs": {"documents": [{"title": "Tides"}]},
     }
     plain = {
-        "messages": [user("x" * 2**20), assistant("No.")],
+        "messages": [user("x" * 2**15), assistant("No.")],
         "chosen": [assistant("No.")],
         "chat_template_kwargs": {},
     }
-    lines = [plain | early] * 11 + [late]
+    lines = [plain | early] * 340 + [late]
     with (tmp_path / "x.jsonl").open("wb") as file:
         write_json_lines(file, with_type_hints(lambda: lines))
     rows = loaded(tmp_path / "x.jsonl")
@@ -280,3 +284,14 @@ def test_datasets_loads_keys_that_first_come_after_ten_megabytes(tmp_path, early
         early.get("chat_template_kwargs", {}),
     ]
     assert list(with_type_hints(lambda: lines[:-1])) == lines[:-1]
+
+
+def test_a_reply_that_an_old_folder_handed_on_keeps_its_tools(tmp_path):
+    output = shutil.copytree(FIXTURES / "format-2/out", tmp_path / "out")
+    manifest = json.loads((output / "_manifest.json").read_text())
+    manifest["steps"][0]["settings"]["input"]["tools"] = [TIDE]
+    (output / "_manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(DraftlineError, match="incomplete"):
+        export_results(str(output), str(tmp_path / "x.jsonl"), "messages", reply="solve")
+    [line] = map(json.loads, (tmp_path / "x.jsonl").read_text().splitlines())
+    assert (line["messages"][0], line["tools"]) == (user("Sum a"), [TIDE])
