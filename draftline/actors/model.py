@@ -1,11 +1,12 @@
 """A worker's model: many parts share its one engine, and a row that keeps killing the process is set aside."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from draftline.actors.ledger import Effort, History, Ledger, Tally
+from draftline.actors.loop_thread import LoopThread
 from draftline.configs import Settings
 from draftline.decoding.types import Request, Result, Update
 from draftline.engine.admission import admission_order
@@ -20,6 +21,9 @@ _DEATHS_BEFORE_SEARCH = 2
 _SOLO_DEATHS_TO_SET_ASIDE = 2
 _SEARCH_GROUP_ROWS = 32
 _MOST_INPUT_BYTES = 64 * 2**20  # no further batch enters while those under way hold this much
+
+Ask = Callable[[Request], Awaitable[Result]]
+FollowUp = Callable[[Request, Result, Ask], Awaitable[Result]]
 
 
 class Loader:
@@ -41,6 +45,8 @@ class Batch:
     """The size of the rows that the caller holds while it waits."""
     tally: Tally = field(default_factory=Tally)
     """Its `rows_done` goes up with each result."""
+    follow_up: FollowUp | None = None
+    """Makes a request's final result from its first, and may ask for more on the way. It must not block."""
     results: dict[int, Result] = field(default_factory=dict)
     waiting: int = 0
     settled: threading.Event = field(default_factory=threading.Event)
@@ -58,6 +64,7 @@ class Model:
         self._changed = threading.Condition()
         self._backlog = self._finished = self._finished_tokens = 0
         self._batches: dict[str, Batch] = {}
+        self._follow_ups: LoopThread | None = None
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -99,6 +106,9 @@ class Model:
         self._fail(DraftlineError("the model was closed"))
         if self.engine:
             self.engine.close()
+        if follow_ups := self._follow_ups:
+            self._follow_ups = None
+            follow_ups.close()
 
     def _load(self) -> EngineThread:
         """A backend may cut the context to fit its GPU, so every engine of a job is held to the first one's."""
@@ -143,6 +153,8 @@ class Model:
     def _submit(self, engine: EngineThread, batch: Batch, positions: Sequence[int]) -> None:
         requests = {batch.requests[position]: position for position in positions}
         batch.waiting = len(requests)
+        if batch.follow_up and not self._follow_ups:
+            self._follow_ups = LoopThread("follow-ups")
         with self._changed:
             self._backlog += len(requests)
             if requests and not self._failure:
@@ -154,7 +166,12 @@ class Model:
             if isinstance(update, EngineDeadError):
                 self._die(update)
             elif update.result:
-                self._collect(batch, requests[update.request], update.result)
+                self._change_backlog(-1)
+                if batch.follow_up and not update.result.error_code:
+                    assert self._follow_ups
+                    self._follow_ups.start(self._follow(engine, batch, requests[update.request], update.result))
+                else:
+                    self._collect(batch, requests[update.request], update.result)
 
         try:
             for request in admission_order(list(requests)):
@@ -162,17 +179,39 @@ class Model:
         except EngineDeadError as error:
             self._die(error)
 
+    async def _follow(self, engine: EngineThread, batch: Batch, position: int, first: Result) -> None:
+        """A row that waits for something else than the engine is no part of the backlog, so others take its place."""
+        assert batch.follow_up
+        try:
+            result = await batch.follow_up(batch.requests[position], first, partial(self._ask, engine))
+            self._collect(batch, position, result)
+        except EngineDeadError as error:
+            self._die(error)
+        except Exception as error:
+            described = DraftlineError(f"row {first.id!r} failed after its first turn: {type(error).__name__}: {error}")
+            self._fail(error if isinstance(error, DraftlineError) else described)
+
+    async def _ask(self, engine: EngineThread, request: Request) -> Result:
+        self._change_backlog(1)
+        try:
+            return await engine.generate(request)
+        finally:
+            self._change_backlog(-1)
+
     def _collect(self, batch: Batch, position: int, result: Result) -> None:
-        if not result.error_code:
-            self._finished += 1
-            self._finished_tokens += sum(candidate.completion_tokens or 0 for candidate in result.candidates)
-        batch.results[position] = result
-        batch.tally.rows_done += 1
-        batch.waiting -= 1
-        if not batch.waiting:
-            batch.settled.set()
+        with self._changed:  # the engine's thread and that of the follow-ups both come here
+            if not result.error_code:
+                self._finished += 1
+                self._finished_tokens += sum(candidate.completion_tokens or 0 for candidate in result.candidates)
+            batch.results[position] = result
+            batch.tally.rows_done += 1
+            batch.waiting -= 1
+            if not batch.waiting:
+                batch.settled.set()
+
+    def _change_backlog(self, change: int) -> None:
         with self._changed:
-            self._backlog -= 1
+            self._backlog += change
             if self._backlog == self._full_backlog - 1:
                 self._changed.notify_all()
 

@@ -8,6 +8,8 @@ Sampler version 1, which stored outputs rely on:
 4. The vocabulary is cut into blocks of 256 tokens. The block with the largest mass / E wins, using draw
    256 + its number; within it the token with the largest probability / E wins, using draw (token mod 256).
 
+In a tool loop, each turn after the first takes `turn_seed(seed, turn)` as its seed.
+
 Each round is a Gumbel-max draw, so the result is an exact sample, for a few hundred draws and not one per token.
 """
 
@@ -25,6 +27,12 @@ SPLITMIX64 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 def candidate_key(seed: int, row_id: str, index: int) -> int:
     digest = hashlib.blake2b(json.dumps([seed, row_id, index]).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
+
+
+def turn_seed(seed: int, turn: int) -> int:
+    """The seed of a tool loop's turn, counted from 0. With one seed, each turn would repeat the first one's noise."""
+    digest = hashlib.blake2b(json.dumps([seed, turn]).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1 if turn else seed
 
 
 def streams(keys: list[int], positions: list[int]) -> NDArray[np.uint64]:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Message = dict[str, Any]
@@ -25,30 +25,36 @@ def whole_conversation(candidate: Mapping[str, Any]) -> list[Message]:
     if not candidate.get("turns"):
         prompt, reply = split_conversation(candidate, continues=continues)
         return [*prompt, reply]
-    prompt, turns = json.loads(candidate["prompt_messages"]), json.loads(candidate["turns"])
-    if continues:
-        begun = prompt.pop()
-        turns[0] = begun | turns[0] | {"content": begun["content"] + (turns[0].get("content") or "")}
-    return [*prompt, *turns]
+    return with_turns(json.loads(candidate["prompt_messages"]), json.loads(candidate["turns"]), continues=continues)
 
 
 def split_conversation(candidate: Mapping[str, Any], *, continues: bool) -> tuple[list[Message], Message]:
     """The prompt's messages, and the reply as one more. With `continues`, it completes a final assistant turn."""
-    prompt: list[Message] = json.loads(candidate["prompt_messages"])
-    reply: Message = {"role": "assistant", "content": ""}
-    if continues and prompt[-1]["role"] == "assistant":
-        reply = prompt.pop()
-    reply["content"] += candidate.get("content") or ""
+    # The prompt is part of the key, so that the calls of two turns never share an id.
+    reply = assistant_turn(candidate, candidate.get("id"), candidate.get("index"), candidate["prompt_messages"])
+    *prompt, reply = with_turns(json.loads(candidate["prompt_messages"]), [reply], continues=continues)
+    return prompt, reply
+
+
+def with_turns(prompt: Sequence[Message], turns: Sequence[Message], *, continues: bool) -> list[Message]:
+    """The prompt's messages and then `turns`. With `continues`, the first of them completes a final assistant turn."""
+    if not (continues and prompt[-1]["role"] == "assistant"):
+        return [*prompt, *turns]
+    completed = prompt[-1] | turns[0] | {"content": prompt[-1]["content"] + (turns[0].get("content") or "")}
+    return [*prompt[:-1], completed, *turns[1:]]
+
+
+def assistant_turn(candidate: Mapping[str, Any], *key: Any) -> Message:
+    """A reply's parts as one message. The ids of its calls follow from `key` and their numbers."""
+    turn: Message = {"role": "assistant", "content": candidate.get("content") or ""}
     if candidate.get("reasoning"):
-        reply["reasoning_content"] = candidate["reasoning"]  # the key that chat templates read
+        turn["reasoning_content"] = candidate["reasoning"]  # the key that chat templates read
     if candidate.get("tool_calls"):
-        # The prompt is part of the key, so that the calls of two turns never share an id.
-        key = (candidate.get("id"), candidate.get("index"), candidate["prompt_messages"])
-        reply["tool_calls"] = [
+        turn["tool_calls"] = [
             {"id": call_id(*key, number), "type": "function", "function": _function(call)}
             for number, call in enumerate(candidate["tool_calls"])
         ]
-    return prompt, reply
+    return turn
 
 
 def _function(call: Mapping[str, str]) -> dict[str, Any]:

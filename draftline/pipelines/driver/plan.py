@@ -14,14 +14,14 @@ from draftline.decoding.noise import SAMPLER_VERSION
 from draftline.errors import RefusedError
 from draftline.pipelines.config import JobConfig
 from draftline.pipelines.driver.executors import Executor, Placement
-from draftline.pipelines.driver.resume import FUNCTIONS, refuse_changes
+from draftline.pipelines.driver.resume import refuse_changes
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.input.source import Input, Survey
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.generate import Generate
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.locations import Location
-from draftline.pipelines.store.manifest import Manifest, library_versions
+from draftline.pipelines.store.manifest import FUNCTIONS, Manifest, library_versions
 from draftline.pipelines.store.parts import FORMAT_VERSION
 from draftline.prompts.columns import find_column
 

@@ -14,14 +14,12 @@ from draftline.pipelines.steps.generate import Generate
 from draftline.pipelines.steps.part import Part
 from draftline.pipelines.store.folder import Inventory
 from draftline.pipelines.store.job_output import JobOutput
-from draftline.pipelines.store.manifest import Manifest, changed
+from draftline.pipelines.store.manifest import FUNCTIONS, Manifest, changed
 from draftline.pipelines.store.parts import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from draftline.pipelines.driver.plan import Job
 
-FUNCTIONS = "functions"
-"""The key of the functions' digest in a manifest's fingerprint."""
 _MOST_CHANGES_SHOWN = 6
 
 

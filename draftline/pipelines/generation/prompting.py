@@ -1,5 +1,6 @@
 """From the rows that a step reads to its prompts."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from draftline.pipelines.input.rows import BATCH
 from draftline.pipelines.input.source import Source, SourceRows
 from draftline.prompts.arrow_records import record_values
 from draftline.prompts.columns import find_column, fold, missing_column
-from draftline.prompts.conversation import whole_conversation
+from draftline.prompts.conversation import Message, whole_conversation
 from draftline.prompts.layouts import RecordRules
 from draftline.prompts.rows import Row
 from draftline.prompts.template import Template
@@ -115,10 +116,21 @@ class Prompting:
             return text
         if values[self._history].get("prompt_messages") is None:
             raise invalid_row(f"step {self._history} gave this row no chat template, so it has no history")
-        earlier = whole_conversation({**values[self._history], "reasoning": None})
+        earlier = _without_reasoning(values[self._history])
         if self._replaces_system and earlier[0]["role"] == "system":
             del earlier[0]  # the encoder puts this step's in its place
         return [*earlier, {"role": "user", "content": text}]
+
+
+def _without_reasoning(candidate: Mapping[str, Any]) -> list[Message]:
+    """A candidate's conversation, as a later turn sees it. A turn whose calls stand in its text keeps all of that."""
+    if candidate["turns"]:
+        turns = json.loads(candidate["turns"])
+        turns = [{key: value for key, value in turn.items() if key != "reasoning_content"} for turn in turns]
+        if candidate["content"]:  # the answer may be stored as it was written, with its reasoning
+            turns[-1]["content"] = candidate["content"]
+        candidate = {**candidate, "turns": json.dumps(turns)}
+    return whole_conversation({**candidate, "reasoning": None})
 
 
 def _fields_used(template: str) -> dict[str, set[str]]:

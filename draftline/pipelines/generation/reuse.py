@@ -24,6 +24,7 @@ from draftline.pipelines.store.folder import DamagedPartError, OutputFolder
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.manifest import Manifest, changed
 from draftline.pipelines.store.parts import input_values
+from draftline.pipelines.tools.checks import tool_changes
 from draftline.prompts.columns import find_column
 from draftline.prompts.layouts import RecordRules
 from draftline.prompts.rows import Row
@@ -131,6 +132,10 @@ class StoredCandidates:
         if miss := self.difference(row, request) if stored else "are new, or had failed":
             self.misses[miss] += 0 in indices
             return {}
+        if any(each.turns for each in found.values()):  # `max_tokens` holds for each turn of a run of tools
+            gained = decoding.max_tokens - self._settings[row.id][1]
+            finished = {index: each for index, each in found.items() if each.finish_reason != "length"}
+            return found if gained == 0 else finished if gained > 0 else {}
         if decoding.strategy == "sample":
             room = min(decoding.max_tokens, self._checkpoint.max_length - len(request.prompt_token_ids))
             return {
@@ -167,6 +172,7 @@ def _obstacles(old: Manifest, new: Manifest, checkpoint: Checkpoint) -> Iterator
     yield from changed("sampler_version", old.sampler_version, new.sampler_version)
     yield from engine_changes(old.config, new.config)
     yield from changed("engine.reproducible", old.reproducible, new.reproducible)
+    yield from tool_changes(old, new)
 
 
 def _settings_key(decoding: DecodingConfig, tool_choice: Any = None) -> str:

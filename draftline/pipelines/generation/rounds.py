@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from draftline.actors.model import Batch, Model
+from draftline.actors.model import Batch, FollowUp, Model
 from draftline.engine.table import results_table
 from draftline.pipelines.generation.reuse import StoredCandidates
 from draftline.pipelines.generation.samples import Samples
@@ -53,7 +53,7 @@ class Rounds:
         """The model calls this only when its engine is about to need rows, so the first call reads them."""
         if self._paused:
             self._part.waited += time.time() - self._paused
-            return Batch(self._samples.requests(self._wanted), self._given.nbytes)
+            return Batch(self._samples.requests(self._wanted), self._given.nbytes, follow_up=self._follow_up())
         step, part = self._step, self._part
         self._given = step.parent.read(part, replies=False)
         rows = step.rows(self._given, part.source)
@@ -63,7 +63,12 @@ class Rounds:
         requests = self._samples.requests()
         part.totals.not_reused = dict(+stored[-1].misses) if part.old else {}
         part.tally.rows, part.tally.rows_done = len(rows), len(rows) - len(requests)
-        return Batch(requests, self._given.nbytes, part.tally)
+        return Batch(requests, self._given.nbytes, part.tally, self._follow_up())
+
+    def _follow_up(self) -> FollowUp | None:
+        """With `call_tools`, what takes a row on from its first turn."""
+        loop = self._step.tool_loop(self._model.checkpoint)
+        return loop and (lambda request, first, ask: loop.run(self._samples.row_of(request), request, first, ask))
 
     def _stored(self, ids: Sequence[str]) -> list[StoredCandidates]:
         part, checkpoint, stored = self._part, self._model.checkpoint, []

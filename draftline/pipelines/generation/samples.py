@@ -21,12 +21,13 @@ class Samples:
         """Of what was drafted and copied."""
         self._requests = [encoder.encode(row) for row in rows]
         self._results = [each if isinstance(each, Result) else None for each in self._requests]
-        self._asked: list[tuple[int, Request]] = []
+        self._asked: dict[Request, int] = {}
+        """This round's requests, with their rows' positions."""
         log_notes(self._requests)
 
     def requests(self, wanted: Mapping[int, Sequence[int]] | None = None) -> list[Request]:
         """`wanted` has some rows' indices, by position. Without it, every row gets those that its settings ask for."""
-        self._asked = []
+        self._asked = {}
         for position, indices in (wanted or dict.fromkeys(range(len(self.rows)), ())).items():
             if isinstance(request := self._requests[position], Result):
                 continue
@@ -39,12 +40,15 @@ class Samples:
                     self.kernel_paths |= stored.kernel_paths
                     lacking = [index for index in lacking if index not in found]
             if lacking:
-                self._asked.append((position, request if lacking is usual else _drawing(request, lacking)))
-        return [request for _, request in self._asked]
+                self._asked[request if lacking is usual else _drawing(request, lacking)] = position
+        return list(self._asked)
+
+    def row_of(self, request: Request) -> Row:
+        return self.rows[self._asked[request]]
 
     def add(self, results: Sequence[Result]) -> None:
         self.totals += Totals(**{name: sum(getattr(each, name) for each in results) for name in _DRAFT_COUNTS})
-        for (position, request), result in zip(self._asked, results, strict=True):
+        for (request, position), result in zip(self._asked.items(), results, strict=True):
             if result.error_code:  # a row has candidates or one error, never both
                 self._results[position] = self.rows[position].failed(result.error_code, result.error_message or "")
             else:
@@ -55,7 +59,10 @@ class Samples:
 
     def _keep(self, position: int, request: Request, result: Result) -> None:
         """Copied replies are parsed again, so that they have the columns that a fresh run would give them."""
-        result = self._encoder.finish(request, result)
+        if result.candidates[0].turns:  # a run of tools was parsed turn by turn, and lacks only the prompt's columns
+            result = replace(self._encoder.finish(request, Result(result.id)), candidates=result.candidates)
+        else:
+            result = self._encoder.finish(request, result)
         if earlier := self._results[position]:
             result = replace(result, candidates=sorted([*earlier.candidates, *result.candidates], key=_index))
         self._results[position] = result

@@ -17,6 +17,8 @@ from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.store.locations import Location
 from draftline.pipelines.store.manifest import Manifest, changed
 
+_MOST_TURNS = 1000
+
 
 class UntilConfig(Section):
     kept: PositiveInt
@@ -38,6 +40,8 @@ class GenerateConfig(StepConfig):
     history: str | None = None
     continuations: list[str] | None = Field(None, min_length=1)
     until: UntilConfig | None = None
+    call_tools: list[str] | None = Field(None, min_length=1)
+    max_turns: int = Field(8, ge=1, le=_MOST_TURNS)
     template: str | None = None
     system: str | None = None
     tools: list[dict[str, Any]] | None = None
@@ -53,6 +57,11 @@ class GenerateConfig(StepConfig):
     @classmethod
     def _name_alone(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("call_tools", mode="before")
+    @classmethod
+    def _one_tool(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @field_validator("continuations", mode="before")
     @classmethod

@@ -30,6 +30,10 @@ from draftline.pipelines.input.source import SourceRows, Survey
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.part import Part
 from draftline.pipelines.store.manifest import Manifest, section_changes
+from draftline.pipelines.tools.checks import TOOL_TIMEOUT, check_template, check_tool_keys
+from draftline.pipelines.tools.loop import ToolLoop
+from draftline.pipelines.tools.toolbox import Toolbox
+from draftline.pipelines.tools.turns import Turns
 from draftline.prompts.encoder import settle_max_tokens
 from draftline.prompts.layouts import final_assistant_refusal
 from draftline.prompts.rows import Row, RowEncoder
@@ -55,9 +59,13 @@ class Generate(Step[GenerateConfig]):
         if self.settings.cluster.address != job.cluster.address:
             raise RefusedError("all steps run on one cluster; give cluster.address at the top level")
         self._check_keys()
+        check_tool_keys(config, self.settings.decoding)
+        self._tool_timeout_s = job.functions.timeout_s
+        self.toolbox: Toolbox | None = None
+        """From `bind` on: the functions that its prompts offer as tools."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("prompting", "_encoder")}
+        return {name: value for name, value in vars(self).items() if name not in ("prompting", "_encoder", "_turns")}
 
     @property
     def model_key(self) -> Hashable:
@@ -99,6 +107,9 @@ class Generate(Step[GenerateConfig]):
         )
         yield from super().resume(stored)
 
+    def fingerprint(self) -> dict[str, Any]:
+        return {TOOL_TIMEOUT: self._tool_timeout_s} if self.config.call_tools else {}
+
     def check_input(self, survey: Survey) -> Sequence[str]:
         config, files = self.settings.input, [file for file in survey.files if file.rows]
         if config.template is None and config.final_assistant is None and survey.final_assistants:
@@ -112,12 +123,18 @@ class Generate(Step[GenerateConfig]):
 
     def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
         self.prompting.check(self.inputs)
+        if self.config.call_tools:
+            self.toolbox = Toolbox(self.config.call_tools, functions)
+        elif self._continued and "tools" not in self.config.model_fields_set:
+            self.toolbox = self._continued.toolbox  # a conversation keeps its tools
         return ()
 
     def resolve(self, hardware: Hardware, decodings: Sequence[DecodingConfig], loader: Loader) -> None:
         checkpoint = loader.checkpoint(self.settings)
         resolved = choose_backend(self.settings, [] if self.depth else decodings, hardware)
         self.settings = pinned(self.settings, checkpoint, resolved)
+        if self.toolbox and self.config.call_tools:
+            check_template(self.encoder(checkpoint), self.toolbox)
         self._resolved = {
             "model_revision": checkpoint.revision,
             "backend_reason": resolved.reason,
@@ -144,7 +161,17 @@ class Generate(Step[GenerateConfig]):
 
     def rows(self, given: pa.Table, source: SourceRows) -> list[Row]:
         """The prompts for the rows that this step has read."""
-        return self.prompting.rows(self.parent.child_ids(given).to_pylist(), given, source)
+        rows = self.prompting.rows(self.parent.child_ids(given).to_pylist(), given, source)
+        if self.toolbox:
+            return [self.toolbox.offered_to(row, runs_calls=bool(self.config.call_tools)) for row in rows]
+        return rows
+
+    def tool_loop(self, checkpoint: Checkpoint) -> ToolLoop | None:
+        if not (self.toolbox and self.config.call_tools):
+            return None
+        if "_turns" not in vars(self):
+            self._turns = Turns(checkpoint, self.settings.input)
+        return ToolLoop(self.toolbox, self._turns, self.config.max_turns)
 
     def encoder(self, checkpoint: Checkpoint) -> RowEncoder:
         if "_encoder" not in vars(self):

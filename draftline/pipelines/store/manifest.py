@@ -17,6 +17,8 @@ from draftline.pipelines.input.plan import Plan, Unit
 from draftline.pipelines.store.migrations import migrate_manifest
 from draftline.pipelines.store.parts import FORMAT_VERSION
 
+FUNCTIONS = "functions"
+"""The key of the functions' digest in a manifest's fingerprint."""
 _LIBRARIES = ("torch", "transformers", "tokenizers", "ray", "pyarrow", "duckdb", "math-verify", "numba", "vllm")
 _SECRET_KEY = re.compile(r"(^|[_-])(token|secret|password|key|credentials?|authorization)$", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\S*=\S*$")

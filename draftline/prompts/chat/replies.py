@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
+import regex
+
 from draftline.decoding.stops import Stops, TextStream
 from draftline.decoding.types import Candidate, Request, Result, ToolCall
 from draftline.models.checkpoint import Checkpoint
@@ -196,6 +198,15 @@ class _Joiner:
 
     def rest(self) -> str:
         return "" if self._after_marker else self._held
+
+
+def holds_broken_call(calls: CallFormat | None, content: str) -> bool:
+    """Whether a parsed reply's content holds what was meant as a call, which stays there only if it is malformed."""
+    if calls is None or calls.bare:  # with no marker, a broken call cannot be told from an answer
+        return False
+    close, markers = calls.region.get("close"), calls.layout.markers if calls.layout else ()
+    stands_alone = content.lstrip().startswith(markers) or (isinstance(close, str) and content.rstrip().endswith(close))
+    return stands_alone or regex.search(_opening(calls.region), content, regex.DOTALL) is not None
 
 
 def _with_parts(candidate: Candidate, rules: _Rules | None) -> Candidate:
