@@ -15,6 +15,8 @@ class ModelConfig(Section):
     quantization: Literal["none", "int8"] = "none"
     max_length: int | None = Field(None, ge=2)
     mtp_head: str | None = None
+    image_options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the model's image processor, such as `do_image_splitting` or `max_pixels`."""
     adapter: str | None = Field(None, min_length=1)
     """A PEFT LoRA: a folder, a hub id, or a hub id followed by `@revision`."""
     adapter_any_base: bool = False
@@ -31,7 +33,7 @@ class ModelConfig(Section):
     def _null_is_none(cls, value: Any) -> Any:
         return "none" if value is None else value
 
-    @field_validator("config_overrides", mode="before")
+    @field_validator("config_overrides", "image_options", mode="before")
     @classmethod
     def _null_is_empty(cls, value: Any) -> Any:
         return {} if value is None else value

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draftline.decoding.matcher import Matcher
+from draftline.decoding.types import PromptImage
 
 
 class Pick(NamedTuple):
@@ -46,6 +47,7 @@ class Sequence:
     processed_logprob: float = 0.0
     parked: bool = False
     """A beam that has had its turn and waits for its siblings."""
+    images: tuple[PromptImage, ...] = ()
 
     @property
     def output(self) -> "array[int]":

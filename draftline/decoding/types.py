@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from draftline.configs import DecodingConfig
 from draftline.errors import RowError
+from draftline.images import Image
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,6 +56,17 @@ class Conversation:
     """Whether the reply goes on writing the last message, which is then the assistant's."""
 
 
+@dataclass(frozen=True)
+class PromptImage:
+    """An image, and the tokens from `start` to `end` of a prompt, which stand for it."""
+
+    image: Image
+    start: int
+    end: int
+    grid: tuple[int, int]
+    """The rows and columns that the model cuts it into."""
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """One input row. It is its own handle: requests compare by identity, so ids may repeat."""
@@ -73,6 +85,7 @@ class Request:
     """Which samples to draw, if not the first `decoding.n`. It has `decoding.n` entries, ascending."""
     caller: Hashable = None
     """Who asked. The native engine shares its seats equally between callers, and serves one caller's rows in order."""
+    images: tuple[PromptImage, ...] = ()
 
     @property
     def sample_indices(self) -> Sequence[int]:

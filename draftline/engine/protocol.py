@@ -41,7 +41,8 @@ class Engine(Protocol):
         """Counters and gauges. One that the backend cannot measure is left out.
 
         Counters: steps, prompt_tokens, cached_prompt_tokens, generated_tokens, drafted_tokens, accepted_tokens,
-        verified_steps, preemptions. Gauges: running_requests, waiting_requests, pages_used, pages_peak, pages_total.
+        verified_steps, preemptions, images_embedded.
+        Gauges: running_requests, waiting_requests, pages_used, pages_peak, pages_total.
         """
 
     def close(self) -> None:

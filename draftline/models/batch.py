@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftline.devices import upload
+from draftline.models.rope import Rope
+from draftline.models.vision.placement import SequenceImages
 
 
 class Span(NamedTuple):
@@ -27,6 +29,7 @@ class Span(NamedTuple):
     """Where the sequence's recurrent state is, if the model has any."""
     drafts: int = 0
     """How many of the last tokens are unverified. The stored recurrent state stops before them."""
+    images: SequenceImages | None = None
 
 
 class BatchTensors(NamedTuple):
@@ -34,6 +37,7 @@ class BatchTensors(NamedTuple):
 
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]
+    rotary_rows: Tensor  # [T], each token's row of the table that `Batch.rotary` gives
     owners: Tensor  # [T], each token's sequence
     offsets: Tensor  # [S + 1], where each sequence's tokens begin
     slots: Tensor  # [S]
@@ -47,7 +51,7 @@ class Batch:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.spans = spans
         self.device = device
-        tokens, starts, tables, slots, drafts = zip(*spans, strict=True)
+        tokens, starts, tables, slots, drafts, images = zip(*spans, strict=True)
         lengths, widths = (np.fromiter(map(len, column), np.int32, len(spans)) for column in (tokens, tables))
         self.offsets = np.concatenate([[0], lengths]).cumsum(dtype=np.int32)
         self.token_ids = np.fromiter(chain.from_iterable(tokens), np.int32)
@@ -58,6 +62,43 @@ class Batch:
         filled = np.arange(widths.max()) < widths[:, None]
         self.block_tables: NDArray[np.int32] = np.zeros(filled.shape, np.int32)
         self.block_tables[filled] = np.frombuffer(b"".join(tables), np.int32)
+        self.rotary_rows = self.positions
+        self.image_embeddings: list[tuple[NDArray[np.int64], Tensor]] = []
+        """Which of the T tokens are an image's placeholders, and what replaces their embeddings."""
+        self._axes: NDArray[np.int32] | None = None
+        self._rotary_tables: dict[Rope, Tensor] = {}
+        if any(images):
+            self._place_images()
+
+    def rotary(self, table: Tensor, rope: Rope) -> Tensor:
+        """The cosines and sines that `rotary_rows` points into: `table`, which is `rope`'s, or one for this batch.
+
+        A token of an image may have three positions. It then takes each frequency from another row of `table`.
+        """
+        if self._axes is None:
+            return table
+        if rope not in self._rotary_tables:
+            rows = upload(
+                self._axes[:, None, rope.axes].astype(np.int64, order="C"), self.device
+            )  # [T, 1, frequencies]
+            self._rotary_tables[rope] = table.gather(0, rows.expand(-1, 2, -1))
+        return self._rotary_tables[rope]
+
+    def _place_images(self) -> None:
+        axes = self.positions[:, None].repeat(3, 1)  # [T, 3]
+        for span, first in zip(self.spans, self.offsets.tolist(), strict=False):
+            if span.images is None:
+                continue
+            count = len(span.tokens)
+            axes[first : first + count] = span.images.rotary_positions(span.start, count)
+            for positions, embeddings in span.images.embedded:
+                low, high = positions.searchsorted([span.start, span.start + count]).tolist()
+                if low < high:
+                    self.image_embeddings.append((positions[low:high] - span.start + first, embeddings[low:high]))
+        if (axes == axes[:, :1]).all():
+            self.rotary_rows = axes[:, 0].copy()
+        else:
+            self.rotary_rows, self._axes = np.arange(len(axes), dtype=np.int32), axes
 
     def padded(self, size: int, spare: Span) -> "Batch":
         """With `size` tokens and `size` sequences: these, then copies of the one-token `spare`, then empty ones."""

@@ -43,6 +43,8 @@ class Buckets:
         self._draft_inputs = [floats(most_tokens, mixer.projected_width) for mixer in mixers]
 
     def holds(self, batch: Batch) -> bool:
+        if batch.image_embeddings:  # a graph embeds token ids and nothing else
+            return False
         return len(batch.owners) <= self.sizes[-1] and batch.block_tables.shape[1] <= self._block_tables.shape[1]
 
     def forward(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:

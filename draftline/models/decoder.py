@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from draftline.devices import upload
 from draftline.models.architecture import Architecture, DeltaNetSpec
 from draftline.models.batch import Batch
 from draftline.models.kernels import Kernels
@@ -41,9 +42,16 @@ class Decoder:
         rows = rows.to(self.kernels.dtype)
         return rows if scale == 1 else rows * scale
 
+    def embed_batch(self, batch: Batch) -> Tensor:
+        """[T, hidden], with each image's embeddings in place of its placeholders'."""
+        x = self.embed(batch.tensors.token_ids)
+        for rows, embeddings in batch.image_embeddings:
+            x[upload(rows, x.device)] = embeddings
+        return x
+
     def forward(self, batch: Batch, cache: KVCache) -> tuple[Tensor, list[Tensor]]:
         """The hidden states [T, hidden] after the final norm, and each delta-net layer's input [drafts, ...]."""
-        x = self.embed(batch.tensors.token_ids)
+        x = self.embed_batch(batch)
         draft_inputs = []
         for layer, own in zip(self._layers, cache.layers, strict=True):
             projected = layer(x, own, batch)

@@ -24,7 +24,10 @@ _UNDERSTOOD = re.compile(
 # The other initialisations, such as PiSSA's, change the base weights as well.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?A(\.weight)?")
-_NOT_TEXT = re.compile(r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.")
+_NOT_TEXT = re.compile(
+    r"(model\.)?(visual|vision_model|connector|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+)
+_TOWERS_THAT_RUN = ("model.visual.", "model.vision_model.", "model.connector.")
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Adapters use transformers' names in memory, which for Granite MoE are not the checkpoint's.
 _STORED_NAMES = {
@@ -51,12 +54,18 @@ def check_lora(adapter: Adapter) -> None:
             raise _unsupported(adapter, key)
 
 
+def changes_tower(adapter: Adapter) -> bool:
+    """Whether the adapter has tensors for a part of the model other than the language model."""
+    return any(_NOT_TEXT.match(name.removeprefix("base_model.model.")) for name in open_tensors([adapter.weight_file]))
+
+
 def merge_lora(base: Readers, adapter: Adapter) -> Readers:
     """Readers of the merged tensors. Every tensor of the adapter must have a place in the model."""
     tensors = {
         name.removeprefix("base_model.model."): read for name, read in open_tensors([adapter.weight_file]).items()
     }
-    tensors = {name: read for name, read in tensors.items() if not _NOT_TEXT.match(name)}
+    towers = tuple(prefix for prefix in _TOWERS_THAT_RUN if any(name.startswith(prefix) for name in base))
+    tensors = {name: read for name, read in tensors.items() if name.startswith(towers) or not _NOT_TEXT.match(name)}
     if not tensors:
         raise RefusedError(f"the adapter {adapter.name} holds no tensors for a language model")
     updates = list(_take_updates(tensors, adapter))

@@ -72,7 +72,7 @@ class MtpHead:
         return self._decoder.logits(predicting, self._lm_head), torch.stack([predicting, *outputs[:-1]])
 
     def _fused(self, batch: Batch, previous: Tensor) -> Tensor:
-        embedded = self._kernels.rms_norm(self._decoder.embed(batch.tensors.token_ids), self._embedding_norm)
+        embedded = self._kernels.rms_norm(self._decoder.embed_batch(batch), self._embedding_norm)
         return self._fuse(torch.cat([embedded, self._kernels.rms_norm(previous, self._hidden_norm)], dim=1))
 
     def _slot_mapping(self, batch: Batch, back: int) -> Tensor:

@@ -16,6 +16,8 @@ class Rope:
     frequencies: tuple[float, ...] = field(repr=False)
     attention_factor: float = 1.0
     """YaRN's factor on the cosines and sines."""
+    axes: tuple[int, ...] = field(default=(), repr=False)
+    """For a model with three positions a token (time, row, column): which of them each frequency turns by."""
 
     def table(self, length: int) -> Tensor:
         """[length, 2, frequencies], float32: the cosines and sines of every position."""

@@ -56,6 +56,8 @@ class ModelRunner:
         if self._first_tokens:
             batch = result.batch
             for row in set(np.flatnonzero(batch.positions == 0).tolist()).intersection(rows):
+                if any(row in image_rows for image_rows, _ in batch.image_embeddings):
+                    continue  # its state does not follow from its token
                 result.hidden[row] = self._first_tokens.hidden(int(batch.token_ids[row]), upcoming)
 
     def logits(self, hidden: Tensor) -> Tensor:

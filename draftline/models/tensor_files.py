@@ -15,7 +15,7 @@ from draftline.errors import RefusedError
 
 Readers = dict[str, Callable[[], Tensor]]
 
-_LANGUAGE_MODEL = re.compile(r"^model\.language_model\.(model\.)?|^language_model\.model\.")
+_LANGUAGE_MODEL = re.compile(r"^model\.(language_model\.(model\.)?|text_model\.)|^language_model\.model\.")
 
 
 def open_tensors(paths: Iterable[Path]) -> Readers:
@@ -33,7 +33,7 @@ def open_tensors(paths: Iterable[Path]) -> Readers:
 
 
 def text_model_name(name: str) -> str:
-    """Multimodal checkpoints nest the language model one level deeper, in one of two ways."""
+    """Multimodal checkpoints nest the language model one level deeper, under one of several names."""
     return _LANGUAGE_MODEL.sub("model.", name).removeprefix("language_model.")
 
 

@@ -40,6 +40,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._readers
 
+    def holds(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._readers)
+
     def get(self, name: str, *shape: int) -> Tensor:
         """A new CPU tensor, which the caller may keep or change: as stored, or in float32 if decoded or merged."""
         if name not in self._readers:

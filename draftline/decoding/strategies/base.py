@@ -25,7 +25,8 @@ class Strategy(ABC):
         self.decoding = request.decoding
         self.stops = stops
         self.prompt_length = len(request.prompt_token_ids)
-        self.sequences = [Sequence(array("i", request.prompt_token_ids), self.prompt_length, matcher)]
+        tokens = array("i", request.prompt_token_ids)
+        self.sequences = [Sequence(tokens, self.prompt_length, matcher, images=request.images)]
         self.deltas: list[Delta] = []
         self.counts: Counter[str] = Counter()
         self._candidates: list[Candidate] = []

@@ -84,7 +84,7 @@ class BlockManager:
         if allocation.snapshot_at:
             self._coming_snapshots.add(digests[-1])
         if not self.slots.size:
-            self._copy_partial_match(allocation, sequence.tokens[allocation.length : reusable])
+            self._copy_partial_match(allocation, _cache_ids(sequence, allocation.length, reusable))
         return True
 
     def reserve(self, sequence: Sequence, length: int, headroom: int = 0) -> bool:
@@ -119,7 +119,7 @@ class BlockManager:
         allocation = self.allocations[sequence]
         for index in range(len(allocation.digests), length // self.page_size):
             digest = self._next_digest(sequence, allocation.digests)
-            tokens = sequence.tokens[index * self.page_size : (index + 1) * self.page_size]
+            tokens = _cache_ids(sequence, index * self.page_size, (index + 1) * self.page_size)
             self._filling[digest] = _last(allocation.digests), tokens
             allocation.digests.append(digest)
             self.pages.publish(allocation.block_table[index], digest)
@@ -190,8 +190,23 @@ class BlockManager:
 
     def _next_digest(self, sequence: Sequence, digests: list[bytes]) -> bytes:
         start = len(digests) * self.page_size
-        tokens = sequence.tokens[start : start + self.page_size].tobytes()
+        tokens = _cache_ids(sequence, start, start + self.page_size).tobytes()
         return hashlib.blake2b(_last(digests) + tokens, digest_size=16).digest()
+
+
+def _cache_ids(sequence: Sequence, start: int, end: int) -> "array[int]":
+    """What the cache knows these tokens by. For text, that is the tokens themselves.
+
+    All images have the same placeholder tokens, so each of an image's gets a negative 64-bit id from its digest.
+    """
+    ids = sequence.tokens[start:end]
+    for placed in sequence.images:
+        low, high = max(start, placed.start), min(start + len(ids), placed.end)
+        if low < high:
+            first = int(placed.image.name[:15], 16) - placed.start  # 60 bits
+            ids = array("q", ids)
+            ids[low - start : high - start] = array("q", (~(first + position) for position in range(low, high)))
+    return ids
 
 
 def _last(digests: list[bytes]) -> bytes:

@@ -17,6 +17,7 @@ from draftline.engine.native.block_manager import BlockManager
 from draftline.engine.native.drafters.economics import StepCost
 from draftline.engine.native.drafters.mtp import MtpDrafter
 from draftline.engine.native.drafters.speculator import DecodeRow, Speculator
+from draftline.engine.native.images import ImageEmbedder
 from draftline.engine.native.picking.picker import Picker, has_invariant_sampler
 from draftline.engine.native.scheduler import Scheduler, TokenChunk
 from draftline.errors import RowError
@@ -39,6 +40,7 @@ class EngineParts:
     """None when speculation is off."""
     max_sequences: int
     prefill_tokens: int
+    images: ImageEmbedder
 
 
 class NativeEngine:
@@ -61,6 +63,7 @@ class NativeEngine:
         self._scheduler = Scheduler(self._blocks, parts.max_sequences, parts.prefill_tokens, per_caller)
         mtp = MtpDrafter(parts.runner, parts.cost) if parts.runner.head and parts.cost else None
         self._speculator = Speculator(parts.speculation, parts.cost, mtp)
+        parts.images.reset()
         self._counts = Counter(dict.fromkeys(_COUNTERS, 0))
 
     def prepare(self, request: Request) -> None:
@@ -70,6 +73,8 @@ class NativeEngine:
         try:
             matcher, stops = self._checker.matcher(request), Stops(request, self._parts.checkpoint)
             strategy = STRATEGIES[request.decoding.strategy](request, stops, matcher)
+            if request.images:
+                self._parts.images.add(request)
         except Exception as error:
             raise RowError.of(error) from error
         self._scheduler.add(strategy)
@@ -99,6 +104,7 @@ class NativeEngine:
         return {
             **{name: self._counts[name] + sum(strategy.counts[name] for strategy in running) for name in _COUNTERS},
             "cached_prompt_tokens": scheduler.cached_prompt_tokens,
+            "images_embedded": self._parts.images.tower_passes,
             "preemptions": scheduler.preemptions,
             "running_requests": len(running),
             "waiting_requests": len(scheduler.waiting),
@@ -116,6 +122,12 @@ class NativeEngine:
         chunks = self._scheduler.schedule()
         if not chunks:
             return [self._report(*self._scheduler.stuck())]
+        if failures := self._parts.images.attach(chunks):
+            # The schedule has offered these rows' pages to others, and they will never be written. Such a failure is
+            # rare, since images are checked when they are read, so every other row simply computes its pages again.
+            updates = [self._report(strategy, error) for strategy, error in failures.items()]
+            self._blocks.clear()
+            return updates
         self._blocks.begin_step()
         self._draft(chunks)
         errors: dict[Strategy, RowError] = {}

@@ -1,6 +1,7 @@
 """Building a native engine from settings: the weights, a cache and the cost of a step."""
 
 import time
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from draftline.decoding.types import Request
 from draftline.devices import current_gpu, gpu_index
 from draftline.engine.native.drafters.economics import StepCost
 from draftline.engine.native.engine import EngineParts, NativeEngine
+from draftline.engine.native.images import ImageEmbedder
 from draftline.engine.native.picking.picker import has_invariant_sampler, sampler_for
 from draftline.engine.native.sizing import PREFILL_TOKENS, sized_runner
 from draftline.errors import RefusedError
@@ -57,8 +59,13 @@ def prepare_parts(settings: EngineSettings, checkpoint: Checkpoint, decoder: Dec
     if method == "mtp" and head is None:
         raise RefusedError(f"{checkpoint.model.name} holds no mtp.* weights; train a head and set model.mtp_head")
     cost = None if method == "off" else StepCost(lambda tokens: _time_step(decoder, tokens), decoder.max_length)
+    images = ImageEmbedder(checkpoint, decoder)
+    if decoder.kernels.device.type == "cuda" and images.has_tower:
+        with suppress(RefusedError):  # only a row that has an image need hear of it
+            _ = images.tower  # now, since the cache is about to take the memory that is left
     return EngineParts(
         checkpoint,
+        images=images,
         speculation=settings.speculation,
         cost=cost,
         runner=sized_runner(decoder, head, settings),

@@ -16,6 +16,7 @@ from draftline.decoding.types import Request
 from draftline.engine.native.block_manager import Allocation, BlockManager
 from draftline.errors import RowError
 from draftline.models.batch import Span
+from draftline.models.vision.placement import SequenceImages
 
 
 @dataclass(slots=True)
@@ -31,10 +32,12 @@ class TokenChunk:
     queries: list[Query] = field(default_factory=list)
     accepted: int = 0
     """How many drafts stay in the cache."""
+    images: SequenceImages | None = None
 
     def span(self, drafts: list[int]) -> Span:
         tokens = [*self.sequence.tokens[self.start : self.end], *drafts]
-        return Span(tokens, self.start, self.allocation.block_table, max(self.allocation.slot, 0), len(drafts))
+        allocation = self.allocation
+        return Span(tokens, self.start, allocation.block_table, max(allocation.slot, 0), len(drafts), self.images)
 
 
 class _Entry(NamedTuple):

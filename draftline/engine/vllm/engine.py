@@ -140,6 +140,8 @@ class VllmEngine:
 
     def _check(self, request: Request) -> None:
         gaps = list(decoding_gaps(self._settings, request.decoding, on_gpu=self._on_gpu))
+        if request.images:
+            gaps.append("images")
         if request.logits_processor or request.stop_condition:
             gaps.append("logits_processor or stop_condition")
         if gaps:

@@ -1,5 +1,7 @@
 """Qwen3.5 and its successors of the same layout: delta-net layers, gated attention and an MTP head."""
 
+from dataclasses import replace
+
 from draftline.models.architecture import Architecture, DeltaNetSpec, ExpertsSpec, LayerSpec, MlpSpec
 from draftline.models.families.common import (
     Config,
@@ -11,6 +13,7 @@ from draftline.models.families.common import (
     rope,
     unsupported,
 )
+from draftline.models.rope import Rope
 
 
 def dense(config: Config) -> Architecture:
@@ -24,6 +27,13 @@ def moe(config: Config) -> Architecture:
         config.shared_expert_intermediate_size, name, name="mlp.shared_expert", output_gate="mlp.shared_expert_gate"
     )
     return _hybrid(config, (experts, shared))
+
+
+def _three_axis_rope(config: Config) -> Rope:
+    """The frequencies take time, row and column in turn, until an axis has had its section. Time takes the rest."""
+    plain, sections = rope(config, partial=True), config.rope_parameters.get("mrope_section", (11, 11, 10))
+    axes = (index % 3 if index < 3 * sections[index % 3] else 0 for index in range(len(plain.frequencies)))
+    return replace(plain, axes=tuple(axes))
 
 
 def _hybrid(config: Config, feed_forward: tuple[MlpSpec | ExpertsSpec, ...]) -> Architecture:
@@ -41,7 +51,7 @@ def _hybrid(config: Config, feed_forward: tuple[MlpSpec | ExpertsSpec, ...]) -> 
         config.linear_value_head_dim,
         config.linear_conv_kernel_dim,
     )
-    full = attention(config, rope=rope(config, partial=True), head_norms=True, gated=True)
+    full = attention(config, rope=_three_axis_rope(config), head_norms=True, gated=True)
     kinds = {"linear_attention": LayerSpec(delta_net, feed_forward), "full_attention": LayerSpec(full, feed_forward)}
     for kind in set(config.layer_types) - set(kinds):
         raise unsupported(f"{kind} layers")

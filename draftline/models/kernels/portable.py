@@ -130,7 +130,8 @@ class Kernels:
 
     def _rotate(self, heads: Tensor, norm: Norm | None, layer: AttentionOperands, batch: Batch) -> Tensor:
         normed = heads if norm is None else norm(heads)
-        return rotate(normed.float(), layer.rotary[batch.tensors.positions]).to(heads.dtype)
+        rotary = batch.rotary(layer.rotary, layer.spec.rope)[batch.tensors.rotary_rows]
+        return rotate(normed.float(), rotary).to(heads.dtype)
 
     def _attend(self, queries: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> Tensor:
         """`queries` and the result are [T, heads, head_dim]."""

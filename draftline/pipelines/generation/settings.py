@@ -124,6 +124,8 @@ def engine_changes(before: Settings, now: Settings) -> Iterator[str]:
     """The settings that make one checkpoint compute other tokens."""
     for key in ("dtype", "max_length", "quantization"):
         yield from changed(f"model.{key}", getattr(before.model, key), getattr(now.model, key))
+    if before.model.image_options != now.model.image_options:
+        yield from changed("model.image_options", before.model.image_options, now.model.image_options)
     if before.model.config_overrides != now.model.config_overrides:
         yield from changed("model.config_overrides", before.model.config_overrides, now.model.config_overrides)
     yield from changed("engine.backend", before.engine.backend, now.engine.backend)

@@ -100,7 +100,7 @@ def _attend_group(
     for row in range(rows):
         token = members[row // group]
         head = projected[token, kv_head * group + row % group]
-        rotate(head, layer.query_norm, layer.eps, layer.rotary[tokens.positions[token]], queries[row])
+        rotate(head, layer.query_norm, layer.eps, layer.rotary[tokens.rotary_rows[token]], queries[row])
 
     paired = layer.format == BFLOAT16
     if paired:

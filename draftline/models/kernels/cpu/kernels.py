@@ -121,7 +121,7 @@ class CpuKernels(Kernels):
             key_norm=key_norm,
             value_norm=value_norm,
             eps=next((norm.eps for norm in norms if norm), 0.0),
-            rotary=layer.rotary.numpy(),
+            rotary=batch.rotary(layer.rotary, spec.rope).numpy(),
             scale=float(spec.scale),
             cap=float(spec.cap or 0),
             window=spec.window or len(layer.rotary),
@@ -130,7 +130,7 @@ class CpuKernels(Kernels):
             format=self._page_format,
         )
         heads = projected.numpy().reshape(len(batch.owners), -1, spec.head_dim)
-        tokens = Tokens(batch.block_tables, batch.owners, batch.positions)
+        tokens = Tokens(batch.block_tables, batch.owners, batch.positions, batch.rotary_rows)
         return heads, constants, (kv.view(torch.float32) if narrow else kv).numpy(), tokens
 
     def delta_net(

@@ -42,6 +42,7 @@ class Tokens(NamedTuple):
     block_tables: Ints
     owners: Ints
     positions: Ints
+    rotary_rows: Ints
 
 
 @kernel()
@@ -94,8 +95,9 @@ def _store_share(share: int, shares: int, projected: Floats, layer: AttentionLay
         position, owner = tokens.positions[token], tokens.owners[token]
         page, offset = tokens.block_tables[owner, position // PAGE_SIZE], position % PAGE_SIZE
         is_last = token + 1 == len(projected) or tokens.owners[token + 1] != owner
+        rotary = layer.rotary[tokens.rotary_rows[token]]
         for kv_head in range(kv_heads):
-            rotate(projected[token, layer.heads + kv_head], layer.key_norm, layer.eps, layer.rotary[position], key)
+            rotate(projected[token, layer.heads + kv_head], layer.key_norm, layer.eps, rotary, key)
             _copy(projected[token, layer.heads + kv_heads + kv_head], layer.value_norm, layer.eps, value)
             keys, values = kv[page, 0, kv_head], kv[page, 1, kv_head]
             if layer.format == BFLOAT16:

@@ -4,15 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftline.models.batch import BatchTensors
+from draftline.models.batch import Batch
 from draftline.models.kernels.cuda.launch import launch, padded, rows_in_tile, tiles
 from draftline.models.kernels.cuda.rowwise import inverse_rms
 from draftline.models.kernels.operands import AttentionOperands
 
 
-def prepare_heads(projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: BatchTensors) -> Tensor:
+def prepare_heads(projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> Tensor:
     """Write keys and values into `kv` [pages, 2, kv_heads, page_size, head_dim]. Gives the queries [T, heads, dim]."""
-    spec, count = layer.spec, projected.shape[0]
+    spec, count, tensors = layer.spec, projected.shape[0], batch.tensors
     queries = projected.new_empty(count, spec.heads, spec.head_dim)
     norms = layer.query_norm, layer.key_norm, layer.value_norm
     rows = rows_in_tile(spec.head_dim)
@@ -22,12 +22,13 @@ def prepare_heads(projected: Tensor, layer: AttentionOperands, kv: Tensor, batch
         projected,
         queries,
         kv,
-        layer.rotary,
+        batch.rotary(layer.rotary, spec.rope),
         *(norm and norm.weight for norm in norms),
-        positions=batch.positions,
-        owners=batch.owners,
-        block_tables=batch.block_tables,
-        table_stride=batch.block_tables.stride(0),
+        positions=tensors.positions,
+        rotary_rows=tensors.rotary_rows,
+        owners=tensors.owners,
+        block_tables=tensors.block_tables,
+        table_stride=tensors.block_tables.stride(0),
         count=count,
         EPS=next((norm.eps for norm in norms if norm), 0.0),
         WIDTH=projected.shape[1],
@@ -50,7 +51,7 @@ def _normalised(x: tl.tensor, scale: tl.tensor, weight: tl.tensor, dims: tl.tens
 
 
 # These values and alignments change from step to step, and Triton would compile again for each combination.
-@triton.jit(do_not_specialize=["positions", "owners", "block_tables", "table_stride", "count"])
+@triton.jit(do_not_specialize=["positions", "rotary_rows", "owners", "block_tables", "table_stride", "count"])
 def prepare_head_rows(
     projected: tl.tensor,
     queries: tl.tensor,
@@ -60,6 +61,7 @@ def prepare_head_rows(
     key_norm: tl.tensor,
     value_norm: tl.tensor,
     positions: tl.tensor,
+    rotary_rows: tl.tensor,
     owners: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.tensor,
@@ -96,7 +98,8 @@ def prepare_head_rows(
         other = tl.load(source + partners, mask=turns, other=0.0).to(tl.float32)
         other = _normalised(other, scale, query_norm, partners, is_query)
         other = _normalised(other, scale, key_norm, partners, is_key)
-        cosines = rotary + position.to(tl.int64) * (2 * HALF) + dims % HALF
+        rotary_row = tl.load(rotary_rows + token, mask=token < count, other=0)
+        cosines = rotary + rotary_row.to(tl.int64) * (2 * HALF) + dims % HALF
         cos, sin = tl.load(cosines, mask=turns, other=1.0), tl.load(cosines + HALF, mask=turns, other=0.0)
         x = x * cos + other * tl.where(dims < HALF, -sin, sin)
 

@@ -57,10 +57,10 @@ class TritonKernels(Kernels):
         return experts.combine(outputs, routing)
 
     def store_kv(self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> None:
-        heads.prepare_heads(projected, layer, kv, batch.tensors)
+        heads.prepare_heads(projected, layer, kv, batch)
 
     def attention(self, projected: Tensor, layer: AttentionOperands, kv: Tensor, batch: Batch) -> Tensor:
-        queries = heads.prepare_heads(projected, layer, kv, batch.tensors)
+        queries = heads.prepare_heads(projected, layer, kv, batch)
         return attention.paged_attention(queries, projected, layer, kv, batch.tensors)
 
     def delta_net(
