@@ -19,7 +19,7 @@ from draftline.pipelines.store.rows import FIXED_COLUMNS
 
 _EXAMPLES = 3
 _GROUPS = 30
-_PASS_RATES = ("none", "up to 25%", "up to 50%", "up to 75%", "over 75%", "all")
+_PASS_RATES = ("0%", "> 0 to 25%", "> 25 to 50%", "> 50 to 75%", "> 75 to < 100%", "100%")
 _NOT_MEASURES = (*FIXED_COLUMNS, "duplicate_of_index", "rank", "text_truncated")
 _IN_ORDER = "part, row"
 _SHUFFLED = "md5(id || '/' || index), part, row"  # the same job always gives the same page

@@ -69,5 +69,5 @@ def _bins(low: float, high: float, whole: bool) -> tuple[list[float], list[str]]
         if whole:
             ends = ["" if width == 1 else f" to {number_text(start + width - 1)}" for start in starts]
         else:
-            ends = [f" to <{number_text(start + width)}" for start in starts]
+            ends = ["" if start == last else f" to < {number_text(start + width)}" for start in starts]
     return list(map(float, starts)), [number_text(start) + end for start, end in zip(starts, ends, strict=True)]

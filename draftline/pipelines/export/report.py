@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from importlib import resources
 from typing import Any
 
@@ -98,11 +99,9 @@ def _template() -> jinja2.Template:
 
 
 def _shown(value: Any, limit: int = _CHARACTERS_SHOWN) -> str:
-    """A number is rounded to four digits, but never before its decimal point."""
+    """A fraction is rounded to six digits. A large number keeps every digit before its point."""
     if isinstance(value, float) and math.isfinite(value):
-        return number_text(
-            round(value) if 1000 <= abs(value) < 2**53 else float(f"{value:.4g}") if abs(value) < 1e308 else value
-        )
+        return number_text(round(value) if 10**5 <= abs(value) < 2**53 else Decimal(f"{value:.6g}"))
     return "null" if value is None else shortened(value, limit)
 
 

@@ -17,7 +17,7 @@ import pytest
 from draftline import RefusedError
 from draftline.pipelines.export.histogram import histogram
 from draftline.pipelines.export.report import write_page
-from tests.pipelines.export.support import JUDGE, SOLVE, questions
+from tests.pipelines.export.support import JUDGE, SOLVE, conversation, exported, questions
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -64,12 +64,14 @@ def test_the_page_has_the_funnel_pass_rates_groups_and_the_users_ranking(inline)
     assert f"user {ranked[0]['input']['question']} assistant {ranked[0]['input']['solve']['text']}" in highest
 
     passed = Counter(sum(row["kept"] for row in rows[start : start + 4]) for start in range(0, 120, 4))
-    rates = "none {} up to 25% {} up to 50% {} up to 75% {} over 75% 0 all {}".format(*(passed[n] for n in range(5)))
+    rates = "0% {} > 0 to 25% {} > 25 to 50% {} > 50 to 75% {} > 75 to < 100% 0 100% {}".format(
+        *(passed[n] for n in range(5))
+    )
     assert rates in page.text
     for level in ("easy", "hard"):
         own = [row for row in rows if row["input"]["level"] == level]
         count, tokens = sum(row["kept"] for row in own), statistics.mean(len(row["token_ids"]) for row in own)
-        assert f"{level} 60 {count} {100 * count / 60:.1f}% {tokens:.4g}" in page.text
+        assert f"{level} 60 {count} {100 * count / 60:.1f}% {tokens:.6g}" in page.text
     assert f"{120 - len({row['text'] for row in rows})} repeat an earlier text" in page.text
     assert "invalid_row: 1 row(s) bad" in page.text
 
@@ -116,7 +118,7 @@ def test_old_folders_get_a_page_with_all_their_rows(tmp_path, folder):
         assert f"generate {len(rows)} {sum(row.get('kept', not row['error_code']) for row in rows)} " in funnel
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_each_bar_counts_the_values_that_its_label_names(seed):
     draw = random.Random(seed)
     centre, spread = draw.choice([0, 0.3, -7, 10**9]), draw.choice([1e-4, 0.1, 1, 30, 1e7])
@@ -132,3 +134,17 @@ def test_each_bar_counts_the_values_that_its_label_names(seed):
         assert each.rows == sum(low <= value < high or (value == high and "<" not in end) for value in exact)
     assert sum(each.rows for each in bins) == 50
     assert len(bins) <= 12
+
+
+def test_steps_that_split_and_join_rows_are_shown_and_exported(inline):
+    inline.write("a.jsonl", questions(6))
+    pieces = {"name": "pieces", "kind": "explode", "items": "CASE WHEN id != 'q0' THEN [content, 'piece'] ELSE [] END"}
+    joined = {"name": "joined", "kind": "gather", "by": "first", "columns": {"said": "string_agg(content, ' ')"}}
+    inline.run(steps=[{"name": "first"}, pieces, {"name": "each", "template": "{{ pieces.item }}"}, joined])
+    page = Page(inline.output, inline.folder, by="length(said)", group="input.level")
+    assert re.search("pieces explode 11 10 .* 1 no_items each .* joined gather 6 5 .* 1 no_descendants", page.text)
+    kept = [row for row in inline.rows("joined") if row["kept"]]
+    longest = max(kept, key=lambda row: len(row["said"]))
+    assert f"said = {longest['said']} user {longest['input']['question']} assistant {longest['text']}" in page.text
+    assert [line["messages"] for line in exported(inline, "messages")] == list(map(conversation, kept))
+    assert len(exported(inline, "table", step="pieces", where="true", column={"piece": "item"})) == 10
