@@ -20,7 +20,7 @@ steps:
     columns:
       rival: coalesce(lead(content) OVER (PARTITION BY id), lag(content) OVER (PARTITION BY id))
     keep: rival IS NOT NULL
-  - name: judge # each reply is shown first once, so a judge's liking for the first place cancels out
+  - name: judge # each reply is Answer A once, so that a liking for the first place favours neither
     template: |-
       Question: {{ question }}
 

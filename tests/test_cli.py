@@ -92,7 +92,7 @@ def test_a_dry_run_shows_prompts_and_counts_and_writes_nothing(command, tiny, tm
 def test_the_examples_have_usable_input(command, monkeypatch, tiny, tmp_path, name, rows):
     monkeypatch.chdir(ROOT)
     status, printed = command("run", f"configs/{name}.yaml", "--model", tiny(), "--output", tmp_path, "--dry-run")
-    assert (status, f" {rows} rows in" in printed, "Errors" in printed) == (0, True, False)
+    assert (status, f"Input    {rows} rows " in printed, "Errors" in printed) == (0, True, False)
 
 
 def test_an_incomplete_job_has_a_status_and_a_partial_export(command, tmp_path):

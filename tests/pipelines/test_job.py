@@ -53,7 +53,7 @@ def test_every_row_of_untidy_shards_is_accounted_for(bench, capsys, monkeypatch)
     assert read_report(bench.output) == replace(report, seconds=0)
     assert sorted(os.listdir(bench.output)) == ["_manifest.json", *(part.name for part in bench.parts())]
     printed = capsys.readouterr()
-    assert "input.meta holds JSON text" in printed.err
+    assert "1 record(s) cannot be used" in printed.err
     assert "hunter2" not in printed.out + printed.err + (bench.output / "_manifest.json").read_text()
 
     export_results(str(bench.output), str(bench.folder / "all.jsonl"), "jsonl")
@@ -84,7 +84,7 @@ def test_the_engine_keeps_refilling_while_each_part_waits_for_a_long_row(bench):
 def test_resume_reads_only_what_is_missing_and_refuses_changes(bench):
     for shard in range(100):
         bench.write(f"{shard:02}.jsonl", [{"prompt": "FLAKY" if (shard, n) == (7, 1) else "x"} for n in range(3)])
-    assert bench.run(decoding__seed=1).errors == {"flaky": 1}
+    assert bench.run(decoding__seed=1, output__rows_per_part=3).errors == {"flaky": 1}
     before = bench.rows()
 
     os.utime(bench.input / "00.jsonl", (0, 0))
