@@ -34,11 +34,9 @@ _CONFIG: dict[str, Any] = {
 _SETUP = f"""
 SET GLOBAL TimeZone = 'UTC';
 SET GLOBAL Calendar = 'gregorian';
--- The optimizer may reorder rows and conditions. These queries have nothing to gain from it.
+-- The optimizer may reorder rows and conditions. It also lets window frames share partial sums, whose bounds depend
+-- on the other rows of the part, which changes the last bits of a float.
 SET GLOBAL enable_optimizer = false;
--- Aggregate each window frame on its own. By default, frames share partial sums whose bounds depend on the other
--- rows of the part, which changes the last bits of a float.
-SET GLOBAL debug_window_mode = 'separate';
 -- Null for NaN, which DuckDB ranks above every number. The list keeps x's type, and evaluates x only once.
 CREATE MACRO {NOT_NAN}(x) AS list_transform([x], lambda _value:
     CASE WHEN typeof(_value) IN ('DOUBLE', 'FLOAT') AND isnan(TRY_CAST(_value AS DOUBLE)) THEN NULL ELSE _value END)[1];

@@ -12,7 +12,7 @@ from draftline.pipelines.steps.expressions import Aggregates, Expressions
 
 FUNCTIONS = [
     *("first_value(index)", "last_value(index)", "nth_value(index, 2)", "first_value(index ORDER BY word)"),
-    *("sum(score)", "avg(score)", "var_pop(score)", "sum(DISTINCT score)", "sum(score) FILTER (grade > 0)"),
+    *("avg(score)", "var_pop(score)", "sum(DISTINCT score)", "sum(score) FILTER (grade > 0)"),
     *("string_agg(word, ' ')", "string_agg(DISTINCT word, ' ')", "list(index ORDER BY word)", "list(DISTINCT word)"),
     *(
         "mode(word)",
@@ -43,7 +43,7 @@ def candidates(seed, roots):
             {"root_id": f"r{root}", "id": f"r{root}/{index // 4}", "index": index, "grade": rng.randrange(3)}
             | {"word": rng.choice("abc"), "score": rng.random() * 10 ** rng.randrange(-8, 8)}
             for root in rng.sample(range(10**6), roots)
-            for index in range(rng.choice([1, 2, 5, 8, 20]))
+            for index in range(rng.choice([1, 2, 5, 8, 50]))
         ]
     )
 
@@ -65,9 +65,9 @@ def assert_same_in_any_part(texts, table):
 
 @pytest.mark.parametrize("frame", FRAMES)
 def test_a_window_is_the_same_in_any_part(frame):
-    table = candidates(FRAMES.index(frame), 310)  # more rows than DuckDB takes in one vector
+    table = candidates(FRAMES.index(frame), 200)  # more rows than DuckDB takes in one vector
     assert len(table) > 2048
-    functions = FUNCTIONS[FRAMES.index(frame) % 4 :: 4]
+    functions = ["sum(score)", *FUNCTIONS[FRAMES.index(frame) % 4 :: 4]]
     functions += RANKINGS if frame == "ORDER BY grade" else []
     assert_same_in_any_part([f"{function} OVER (PARTITION BY root_id {frame})" for function in functions], table)
 
