@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from draftline.actors.notices import Notice, Repeats
+from draftline.engine.api.limits import Meter
 
 _LOAD_DEATHS_PER_ACTOR = 5
 _FRUITLESS_STARTS = 12
@@ -74,8 +75,11 @@ class Activity:
     """Those that came since the last look."""
 
 
-class Ledger:
-    def __init__(self, actors: int, context_length: int | None = None) -> None:
+class Ledger(Meter):
+    """It is the run's `Meter` too, since all the workers share it."""
+
+    def __init__(self, actors: int, context_length: int | None = None, paid_tokens: int = 0) -> None:
+        super().__init__(paid_tokens)
         self._actors, self._context_length = actors, context_length
         self._histories: dict[str, History] = {}
         self._reports: dict[str, tuple[float, Effort, Tallies]] = {}

@@ -10,8 +10,10 @@ from draftline.actors.loop_thread import LoopThread
 from draftline.configs import Settings
 from draftline.decoding.types import Request, Result, Update
 from draftline.engine.admission import admission_order
+from draftline.engine.api.faults import StoppedError
 from draftline.engine.backends import create_engine, require_device
 from draftline.engine.protocol import Engine
+from draftline.engine.source import LocalSource, ModelSource, RemoteSource
 from draftline.engine.thread import EngineDeadError, EngineThread
 from draftline.errors import DraftlineError, RowError
 from draftline.models.checkpoint import Checkpoint
@@ -27,10 +29,13 @@ FollowUp = Callable[[Request, Result, Ask], Awaitable[Result]]
 
 
 class Loader:
-    """Where a worker's model comes from. Tests and benchmarks give their executor a trivial one."""
+    """Where a worker's model comes from. Tests and benchmarks give their executor one with a trivial local model."""
 
     def checkpoint(self, settings: Settings) -> Checkpoint:
         return Checkpoint.open(settings.model)
+
+    def source(self, settings: Settings) -> ModelSource:
+        return RemoteSource(settings.model) if settings.model.api else LocalSource(self.checkpoint(settings))
 
     def engine(self, settings: Settings) -> Engine:
         return create_engine(settings.engine_settings())
@@ -67,8 +72,8 @@ class Model:
         self._follow_ups: LoopThread | None = None
 
     @cached_property
-    def checkpoint(self) -> Checkpoint:
-        return self._loader.checkpoint(self._settings)
+    def source(self) -> ModelSource:
+        return self._loader.source(self._settings)
 
     def generate(self, name: str, make_batch: Callable[[], Batch]) -> list[Result]:
         """One result for each request, in order. `name` identifies these requests across restarts.
@@ -82,7 +87,8 @@ class Model:
                 return []
             engine = self.engine or self._load()
             history = self._ledger.begin(name)
-            is_suspect = history.deaths >= _DEATHS_BEFORE_SEARCH
+            # A row that runs on a server cannot be what kills this process.
+            is_suspect = history.deaths >= _DEATHS_BEFORE_SEARCH and not self._settings.model.api
             self._wait_until(lambda: not (is_suspect and self._batches))
             self._batches[name] = batch
             if is_suspect:
@@ -130,6 +136,10 @@ class Model:
         if context_length:
             model = settings.model.model_copy(update={"max_length": context_length})
             settings = settings.model_copy(update={"model": model})
+        if settings.model.api:  # the workers share one rate and one budget
+            from draftline.engine.api.engine import ApiEngine
+
+            return EngineThread(lambda: ApiEngine(settings.engine_settings(), self._ledger))
         return EngineThread(lambda: self._loader.engine(settings))
 
     def _has_room(self) -> bool:
@@ -228,7 +238,9 @@ class Model:
 
     def _die(self, error: EngineDeadError) -> None:
         """In an actor, the ledger's handle ends the process. Otherwise every caller gets the error."""
-        if not self._failure:
+        if isinstance(error.__cause__, StoppedError):
+            self._fail(error.__cause__)
+        elif not self._failure:
             self._ledger.dying(str(error), list(self._batches))
             self._fail(error)
 

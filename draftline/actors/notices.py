@@ -13,7 +13,7 @@ from draftline.errors import shortened
 _FOR_DEVELOPERS = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ImportWarning, ResourceWarning)
 _REPEAT_AFTER_S = 600
 _MOST_REMEMBERED = 100
-_STORAGE_LOG = "draftline.pipelines.store"
+_OUTAGE_LOGS = ("draftline.pipelines.store", "draftline.engine.api.client")
 _FOR_LIFE = contextlib.ExitStack()
 
 
@@ -22,7 +22,7 @@ class Notice(NamedTuple):
     is_advice: bool = False
     """Logged as information: it names a faster setting, and is only for those who left that on `auto`."""
     is_passing: bool = False
-    """News of the storage, such as an outage, which says nothing about the rows."""
+    """News of the storage or a server, such as an outage, which says nothing about the rows."""
 
     def __str__(self) -> str:
         return self.text if self.is_advice else f"warning: {self.text}"
@@ -74,7 +74,7 @@ class _Forwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = shortened(record.getMessage(), 600)
-        notice = Notice(text, record.levelno < logging.WARNING, record.name.startswith(_STORAGE_LOG))
+        notice = Notice(text, record.levelno < logging.WARNING, record.name.startswith(_OUTAGE_LOGS))
         if self._repeats.is_new(notice):
             if self._echo:
                 print(notice, file=sys.stderr, flush=True)

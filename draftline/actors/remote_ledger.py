@@ -18,8 +18,8 @@ _OBJECTS_PER_COLLECTION = 50_000  # more than a part's rows make, so most are go
 class RemoteLedger:
     """A handle whose methods are those of `Ledger`, and wait for its answer."""
 
-    def __init__(self, actors: int, context_length: int | None = None) -> None:
-        self.actor: Any = ray.remote(Ledger).options(**beside_driver()).remote(actors, context_length)
+    def __init__(self, actors: int, context_length: int | None = None, paid_tokens: int = 0) -> None:
+        self.actor: Any = ray.remote(Ledger).options(**beside_driver()).remote(actors, context_length, paid_tokens)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         if method.startswith("_") or not hasattr(Ledger, method):

@@ -99,8 +99,8 @@ class DecodingConfig(Section):
         return decoding
 
     def written(self) -> dict[str, Any]:
-        """The values that differ from the defaults, and a written `max_tokens`, whose default depends on the model."""
-        return self.model_dump(exclude_defaults=True) | self.model_dump(include={"max_tokens"}, exclude_unset=True)
+        """The values that were given. One that equals our default counts too, since a server's default may differ."""
+        return self.model_dump(exclude_unset=True)
 
     def override(self, overrides: Mapping[str, Any]) -> "DecodingConfig":
         """These settings with one row's or request's own on top. Raises `RefusedError`."""

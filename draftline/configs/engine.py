@@ -35,7 +35,7 @@ def with_fixed_lookup(speculation: Mapping[str, Any], length: Any) -> dict[str, 
 
 
 class EngineConfig(Section):
-    backend: Literal["auto", "native", "vllm"] = "auto"
+    backend: Literal["auto", "native", "vllm", "api"] = "auto"
     device: str = "auto"
     kv_cache_gib: PositiveFloat | None = None
     max_sequences: PositiveInt = 256

@@ -1,15 +1,18 @@
 """Which model to run, and in which form."""
 
 import os
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from draftline.configs.api import ApiConfig
 from draftline.configs.section import Section
 
 
 class ModelConfig(Section):
     name: str = Field(min_length=1)
+    api: ApiConfig | None = None
+    """The server that runs the model. `name` is then sent as it is, and no other key here applies."""
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Literal["none", "int8"] = "none"
@@ -22,6 +25,17 @@ class ModelConfig(Section):
     adapter_any_base: bool = False
     """Whether to merge an adapter whose config names another hub model as its base."""
     config_overrides: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _server_decides(self) -> Self:
+        if self.api and (local := list(self.model_dump(exclude={"name", "api"}, exclude_defaults=True))):
+            raise ValueError(f"{local[0]} is the server's to decide when model.api is set; remove one of them")
+        return self
+
+    @field_validator("api", mode="before")
+    @classmethod
+    def _url_alone(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
 
     @field_validator("name", "mtp_head", "adapter", mode="before")
     @classmethod

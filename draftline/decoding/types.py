@@ -115,7 +115,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One output row. The attributes are the output's columns."""
+    """One output row. The attributes are the output's columns.
+
+    From a model behind a URL, token ids, log-probabilities and the score are None unless its server gave them.
+    """
 
     id: str
     index: int
@@ -136,6 +139,8 @@ class Candidate:
     tool_calls: list[ToolCall] | None = None
     turns: str | None = None
     """Where tools ran: every message after the prompt, as JSON text."""
+    message: dict[str, Any] | None = None
+    """No column: the turn as a server gave it, with the ids and signatures that it wants back in later turns."""
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     """Left out, these two are counted from the token ids. Scored tokens are not generated, and do not count."""

@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from draftline.configs import DecodingConfig, EngineSettings, Sections
+from draftline.engine.api import requests as api_requests
+from draftline.engine.api.constraints import check_constraint
 from draftline.engine.checks import check_decoding
 from draftline.engine.native.checks import check_native
 from draftline.engine.protocol import Engine
@@ -188,7 +190,45 @@ class _Vllm(Backend):
         return VllmEngine(resolved.settings, on_gpu=resolved.on_gpu)
 
 
-BACKENDS: dict[str, Backend] = {"native": _Native(), "vllm": _Vllm()}
+class _Api(Backend):
+    title = "a model behind a URL"
+
+    def require(self, settings: EngineSettings) -> None:
+        if not settings.model.api:
+            raise RefusedError("engine.backend is api, but no server is named; set model.api.url", "model.api")
+
+    def gaps(self, settings: EngineSettings, decodings: Sequence[DecodingConfig], on_gpu: bool) -> list[str]:
+        method = settings.speculation.method
+        gaps = [] if method in ("auto", "off") else [f"speculation.method: {method}"]
+        return list(dict.fromkeys(gaps + [gap for each in decodings for gap in api_requests.decoding_gaps(each)]))
+
+    def decoding_gaps(self, settings: EngineSettings, decoding: DecodingConfig, on_gpu: bool) -> list[str]:
+        return list(api_requests.decoding_gaps(decoding))
+
+    def refuse_gaps(self, gaps: list[str]) -> None:
+        if gaps:
+            raise RefusedError(f"{self.title} does not support {'; '.join(gaps)}; remove that, or run a local model")
+
+    def check_decoding(self, resolved: ResolvedSettings, decoding: DecodingConfig) -> None:
+        decoding.check_limits()
+        check_constraint(decoding)
+
+    def default_dtype(self, settings: EngineSettings, hardware: Hardware) -> str:
+        return "auto"
+
+    def not_reproducible(self, settings: EngineSettings, hardware: Hardware) -> str | None:
+        return f"for {self.title}"
+
+    def fingerprint(self, settings: EngineSettings) -> dict[str, Any]:
+        return {}
+
+    def create(self, resolved: ResolvedSettings) -> Engine:
+        from draftline.engine.api.engine import ApiEngine
+
+        return ApiEngine(resolved.settings)
+
+
+BACKENDS: dict[str, Backend] = {"native": _Native(), "vllm": _Vllm(), "api": _Api()}
 
 
 def resolve(
@@ -198,7 +238,8 @@ def resolve(
 
     `hardware` is this process's own unless given.
     """
-    hardware, wanted = hardware or Hardware.here(settings), list(decodings)
+    hardware = Hardware(gpu=False) if settings.model.api else hardware or Hardware.here(settings)
+    wanted = list(decodings)
     check_vllm(settings)
     name, reason = _choose_backend(settings, wanted, hardware.gpu)
     backend, device = BACKENDS[name], settings.engine.device
@@ -233,12 +274,17 @@ def fingerprint(settings: EngineSettings) -> dict[str, Any]:
 
 def _choose_backend(settings: EngineSettings, decodings: list[DecodingConfig], on_gpu: bool) -> tuple[str, str]:
     """The backend's name, and the reason for it."""
-    if settings.engine.backend == "auto":
+    name, reason = settings.engine.backend, "set by engine.backend"
+    if settings.model.api:
+        if name not in ("auto", "api"):
+            raise RefusedError(f"engine.backend: {name} cannot run a model behind a URL; remove it, or model.api")
+        name, reason = "api", "model.api is set"
+    if name == "auto":
         return _choose_for_auto(settings, decodings, on_gpu)
-    backend = BACKENDS[settings.engine.backend]
+    backend = BACKENDS[name]
     backend.refuse_gaps(backend.gaps(settings, decodings, on_gpu))
     backend.require(settings)
-    return settings.engine.backend, "set by engine.backend"
+    return name, reason
 
 
 def _choose_for_auto(settings: EngineSettings, decodings: list[DecodingConfig], on_gpu: bool) -> tuple[str, str]:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from draftline.configs import DecodingConfig, EngineSettings, InputConfig
 from draftline.decoding.types import LogitsProcessor, Request, Result, StopCondition, Update
+from draftline.engine.api.faults import StoppedError
 from draftline.engine.backends import resolve
 from draftline.engine.protocol import Engine
+from draftline.engine.source import open_source
 from draftline.errors import DraftlineError, RefusedError, RowError
 from draftline.prompts.chat.dates import today
 from draftline.prompts.chat.options import ChatOptions
-from draftline.prompts.chat.replies import ReplyParser
-from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.layouts import ends_with_assistant, final_assistant_refusal
 from draftline.prompts.rows import Row
 from draftline.prompts.tables import read_table
@@ -55,8 +55,7 @@ class LLM:
             {"model": {"name": name, **model}, "engine": engine, "speculation": speculation}
         )
         self._resolved = resolve(settings)
-        self._encoder = PromptEncoder(self._resolved.checkpoint)
-        self._replies = ReplyParser(self._resolved.checkpoint)
+        self._encoder = open_source(self._resolved.settings.model).encoder(InputConfig(chat=False))
         self._open_engine: Engine | None = self._resolved.create_engine()
         # A stream may be left open while other calls step the engine, so updates wait here for their reader.
         self._mail: dict[Request, deque[Update]] = {}
@@ -101,7 +100,7 @@ class LLM:
                 except RowError as error:
                     pending.append(Result.failed(row.id, error))
             _warn([each for each in pending if isinstance(each, Request)])
-            return Results(row if isinstance(row, Result) else self._result(row) for row in pending)
+            return self._results(pending)
         finally:
             self._drop(row for row in pending if isinstance(row, Request))
 
@@ -171,7 +170,9 @@ class LLM:
         options, prompt = options.under(row.chat), row.prompt
         if isinstance(prompt, str) and prompt and (options.tools or options.chat_template_kwargs):
             prompt = [{"role": "user", "content": prompt}]  # only the chat template can use them
-        return self._encoder.request(row.id, prompt, row.decoding, row.continuation, options)
+        if isinstance(request := self._encoder.encode(replace(row, prompt=prompt, chat=options)), Result):
+            raise _error_of(request)
+        return request
 
     def _add(self, request: Request) -> Request:
         self._engine.add(request)
@@ -190,10 +191,23 @@ class LLM:
                 self._mail[update.request].append(update)
         return self._mail[request].popleft()
 
+    def _results(self, pending: Sequence[Request | Result]) -> Results:
+        """If a server stops the call, the error carries the results that were paid for."""
+        done: dict[Request, Result] = {}
+        requests = [row for row in pending if isinstance(row, Request)]
+        try:
+            for request in requests:
+                done[request] = self._result(request)
+        except StoppedError as error:
+            done |= {request: self._result(request) for request in requests if self._mail[request]}
+            error.results = Results(done.values())
+            raise
+        return Results(row if isinstance(row, Result) else done[row] for row in pending)
+
     def _result(self, request: Request) -> Result:
         while (result := self._next_update(request).result) is None:
             pass
-        return self._replies.finish(request, result)
+        return self._encoder.finish(request, result)
 
     def _pieces(self, request: Request) -> Iterator[str]:
         self._add(request)
@@ -204,9 +218,13 @@ class LLM:
                 yield from (delta.text for delta in update.deltas if delta.text)
                 result = update.result
             if result.error_code:
-                raise RowError(result.error_code, result.error_message or "", result.error_field)
+                raise _error_of(result)
         finally:
             self._drop([request])
+
+
+def _error_of(result: Result) -> RowError:
+    return RowError(result.error_code or "", result.error_message or "", result.error_field)
 
 
 def _parse_date(date: datetime.date | str | None) -> datetime.date | None:

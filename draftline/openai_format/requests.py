@@ -50,11 +50,13 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _SETTINGS = {*DecodingConfig.model_fields, *DecodingConfig.aliases}
 # The other body fields that a setting or an input may have come from.
 _SOURCES = {
-    "json_schema": ("response_format",),
+    "choices": ("structured_outputs",),
+    "json_schema": ("response_format", "structured_outputs"),
     "max_tokens": ("max_completion_tokens", "max_new_tokens"),
     "min_tokens": ("min_new_tokens",),
     "n": ("num_return_sequences",),
     "prompt": ("messages",),
+    "regex": ("structured_outputs",),
     "strategy": ("num_beams",),
     "top_logprobs": ("logprobs",),
 }
@@ -116,6 +118,14 @@ class _ResponseFormat(_Part):
     json_schema: _NamedSchema | None = None
 
 
+class _StructuredOutputs(_Part):
+    """vLLM's spelling of the constraints."""
+
+    json_schema: Any = Field(None, alias="json")
+    regex: Any = None
+    choices: Any = Field(None, alias="choice")
+
+
 class _Body(BaseModel):
     """The fields that are not plain decoding settings."""
 
@@ -125,6 +135,7 @@ class _Body(BaseModel):
     stream: StrictBool = False
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat | None = None
+    structured_outputs: _StructuredOutputs | None = None
     max_completion_tokens: StrictInt | None = None
     top_logprobs: StrictInt | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -172,7 +183,7 @@ def parse_body(url: str, body: Any, base: DecodingConfig) -> Call:
         raise ApiError(f"continuation is for scoring, not for strategy: {decoding.strategy}", "continuation")
 
     options = parsed.options() if isinstance(parsed, _ChatBody) else NO_OPTIONS
-    if options.choice == "forced" and (given.keys() & CONSTRAINTS or parsed.wants_json):
+    if options.choice == "forced" and (given.keys() & CONSTRAINTS or parsed.wants_json or parsed.structured_outputs):
         message = "tool_choice forces a call, so leave out response_format, json_schema, regex and choices"
         raise ApiError(message, "tool_choice")
 
@@ -234,6 +245,10 @@ def _translate(body: _Body, settings: dict[str, Any], base: DecodingConfig) -> d
         settings.setdefault("strategy", "score")
     if settings.get("top_p") == 0 and settings.get("strategy", base.strategy) != "beam":
         settings |= {"top_p": 1.0, "temperature": 0.0}  # the smallest nucleus is the likeliest token alone
+    if body.structured_outputs:
+        if settings.keys() & CONSTRAINTS:
+            raise ApiError("give only one of structured_outputs, json_schema, regex and choices", "structured_outputs")
+        settings |= body.structured_outputs.model_dump(exclude_none=True)
     if body.response_format and body.wants_json:
         if settings.keys() & CONSTRAINTS:
             raise ApiError("give only one of response_format, json_schema, regex and choices", "response_format")

@@ -1,7 +1,7 @@
 """A row on its way into the engine."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from draftline.configs import DecodingConfig, InputConfig
 from draftline.decoding.types import Request, Result
@@ -32,16 +32,31 @@ class Row:
         return Result.failed(self.id, RowError(code, f"{self.origin}: {message}" if self.origin else message, field))
 
 
+class Encoder(Protocol):
+    """Turns rows into one model's requests. Making one refuses settings that no row could run under."""
+
+    def checked(self, options: ChatOptions) -> ChatOptions:
+        """Options that are meant for many rows, parsed. Raises `RowError` if the model could use them for none."""
+
+    def encode(self, row: Row) -> Request | Result:
+        """The row's request, or its result if it is already an error."""
+
+    def finish(self, request: Request | None, result: Result) -> Result:
+        """The engine's result with its chat columns. `request` is None for a row that never reached the engine."""
+
+
 class RowEncoder:
-    """Turns a job's rows into requests. Making one refuses settings that no row could run under."""
+    """The `Encoder` of a checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, config: InputConfig) -> None:
         self._usual = PromptEncoder.of(checkpoint, config)
         self._verbatim = PromptEncoder.of(checkpoint, config, verbatim=True)
         self._replies = ReplyParser(checkpoint)
 
+    def checked(self, options: ChatOptions) -> ChatOptions:
+        return self._usual.checked(options)
+
     def encode(self, row: Row) -> Request | Result:
-        """The row's request, or its result if it is already an error."""
         if row.error:
             return row.failed(row.error.code, row.error.message, row.error.field)
         try:
@@ -51,5 +66,4 @@ class RowEncoder:
             return row.failed(error.code, error.message, error.field)
 
     def finish(self, request: Request | None, result: Result) -> Result:
-        """The engine's result with its chat columns. `request` is None for a row that never reached the engine."""
         return result if request is None else self._replies.finish(request, result)

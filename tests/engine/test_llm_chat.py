@@ -41,7 +41,8 @@ def test_a_reply_in_parts_and_as_a_table(llm):
         "Asking.",
         calls,
     )
-    assert all(row[name] == getattr(candidate, name) for name in vars(candidate) if name != "sampling_logprobs")
+    columns = vars(candidate).keys() - {"sampling_logprobs", "message"}
+    assert all(row[name] == getattr(candidate, name) for name in columns)
     assert (json.loads(row["prompt_messages"]), failed["error_code"]) == (ASK, "invalid_row")
     assert "".join(llm.stream(ASK, **options)) == said
 

@@ -69,7 +69,7 @@ class LocalExecutor:
 
     @contextlib.contextmanager
     def running(self, stage: Stage, units: Sequence[Unit]) -> Iterator[Running]:
-        ledger = Ledger(1, stage.context_length)
+        ledger = Ledger(1, stage.context_length, stage.paid_tokens)
         ledger.starting()
         with (
             forwarding_notices(ledger.notify, echo=False),

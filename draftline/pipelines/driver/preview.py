@@ -12,6 +12,7 @@ from draftline.configs import Sections
 from draftline.configs.step import INPUT
 from draftline.console import show
 from draftline.decoding.types import Request, Result
+from draftline.engine.source import ModelSource
 from draftline.errors import shortened
 from draftline.pipelines.config import JobConfig
 from draftline.pipelines.driver.executors import LocalExecutor, Placement
@@ -63,9 +64,9 @@ def preview_job(config: JobConfig, options: Options) -> None:
         show(*_heading(step), *step.describe())
         rows, requests = handed_on[step.parent.name], None
         if isinstance(step, Generate):
-            checkpoint = executor.loader.checkpoint(step.settings)
-            encoded = [step.encoder(checkpoint).encode(row) for row in step.rows(rows, source)]
-            show(*_prompts(step, encoded, plan.rows_total, checkpoint.tokenizer))
+            model = executor.loader.source(step.settings)
+            encoded = list(map(step.encoder(model).encode, step.rows(rows, source)))
+            show(*_prompts(step, encoded, plan.rows_total, model))
             rows = rows.filter(pa.array([isinstance(each, Request) for each in encoded], pa.bool_()))
             requests = [each for each in encoded if isinstance(each, Request)]
         if step is not job.steps[-1]:
@@ -80,7 +81,7 @@ def _heading(step: Step[Any]) -> Iterator[str]:
         yield f"keep     {step.config.keep}"
 
 
-def _prompts(step: Generate, encoded: Sequence[Request | Result], total: int, tokenizer: Any) -> Iterator[str]:
+def _prompts(step: Generate, encoded: Sequence[Request | Result], total: int, model: ModelSource) -> Iterator[str]:
     """A step that reads the source rows has its prompts counted. Any other is shown on stand-in replies."""
     requests = [each for each in encoded if isinstance(each, Request)]
     failures = [each.error for each in encoded if isinstance(each, Result)]
@@ -88,13 +89,22 @@ def _prompts(step: Generate, encoded: Sequence[Request | Result], total: int, to
     if step.path and not requests:
         yield f"warning: no prompt to show, given stand-in replies ({failures[0] if failures else 'no rows'})"
     if requests and not step.depth:
-        yield from _token_counts(requests, len(encoded), total)
+        yield from (_request_counts if step.account else _token_counts)(requests, len(encoded), total)
     if failures and not step.path:
         yield f"Errors   {len(failures):,} of the first {len(encoded):,} rows would be error rows, such as"
         yield from (f"         {failure}" for failure in failures[:_ROWS_SHOWN])
     for request in requests[: 1 if step.name else _ROWS_SHOWN]:
-        text = tokenizer.decode(request.prompt_token_ids, clean_up_tokenization_spaces=False)
-        yield f"\n--- {request.id} ({len(request.prompt_token_ids):,} tokens)\n{shortened(text, _CHARACTERS_SHOWN)}"
+        size = f" ({len(request.prompt_token_ids):,} tokens)" if request.prompt_token_ids else ""
+        yield f"\n--- {request.id}{size}\n{shortened(model.shown(request), _CHARACTERS_SHOWN)}"
+
+
+def _request_counts(requests: list[Request], counted: int, total: int) -> list[str]:
+    """For a model behind a URL, whose tokens cannot be counted here."""
+    about, calls = "" if counted == total else "about ", sum(each.decoding.n for each in requests) * total // counted
+    if not all("max_tokens" in each.decoding.model_fields_set for each in requests):
+        return [f"Requests {about}{calls:,}; without decoding.max_tokens, the server decides how long a reply may be"]
+    most = sum(each.decoding.n * each.decoding.max_tokens for each in requests) * total // counted
+    return [f"Requests {about}{calls:,}, with at most {about}{most:,} tokens to generate"]
 
 
 def _token_counts(requests: list[Request], counted: int, total: int) -> list[str]:

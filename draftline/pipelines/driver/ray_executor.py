@@ -75,7 +75,7 @@ class RayExecutor(contextlib.ExitStack):
         pool, calls = self._pool(stage.settings), parts_at_once(stage, units)
         size = max(1, len(units) // max(_ENOUGH_BLOCKS, _BLOCKS_PER_CALL * pool.actors * calls))
         groups = [[unit._asdict() for unit in units[start : start + size]] for start in range(0, len(units), size)]
-        ledger = RemoteLedger(pool.actors, stage.context_length)
+        ledger = RemoteLedger(pool.actors, stage.context_length, stage.paid_tokens)
         with contextlib.ExitStack() as stack:
             stack.callback(ray.kill, ledger.actor)
             stack.enter_context(_silenced("ray.data"))

@@ -80,9 +80,9 @@ def migrated(
 
 
 def _differences(step: Generate, part: Part, loader: Loader) -> Iterator[str]:
-    rows, checkpoint = step.rows(step.parent.read(part, replies=False), part.source), loader.checkpoint(step.settings)
-    folder, encoder = part.output.step(step.name), step.encoder(checkpoint)
-    stored = StoredCandidates(folder, [part.unit], [row.id for row in rows], checkpoint, is_other_job=False)
+    rows, source = step.rows(step.parent.read(part, replies=False), part.source), loader.source(step.settings)
+    folder, encoder = part.output.step(step.name), step.encoder(source)
+    stored = StoredCandidates(folder, [part.unit], [row.id for row in rows], source, is_other_job=False)
     for row in filter(lambda row: stored.has(row.id), rows):
         if isinstance(request := encoder.encode(row), Result):
             yield f"a finished row would now fail ({request.error_message})"

@@ -26,6 +26,7 @@ from draftline.pipelines.steps.generate import Generate
 from draftline.pipelines.steps.part import WholeSet
 from draftline.pipelines.store.folder import discard_staging, parent_digest, refuse_occupied, staging_of
 from draftline.pipelines.store.job_output import JobOutput
+from draftline.pipelines.store.journal import paid_tokens
 from draftline.pipelines.store.locations import Location, StorageError, storage_refusals
 from draftline.pipelines.store.parts import FORMAT_VERSION
 
@@ -99,6 +100,7 @@ class Run:
             begun = JobOutput.find(location)
             self.job = Job.open(config, functions, options.limit, begun, old)
             if begun is None:
+                _require_keys(self.job.steps)
                 begun = self._create(location)
                 if not self._is_new:  # another driver was first
                     self.job = Job.open(config, functions, options.limit, begun, old)
@@ -195,8 +197,8 @@ class Run:
         if not isinstance(step, Generate):
             return None
         try:
-            checkpoint = self._executor.loader.checkpoint(step.settings)
-            return OldJob.choose(old, self.output.step(step.name).manifest, checkpoint)
+            source = self._executor.loader.source(step.settings)
+            return OldJob.choose(old, self.output.step(step.name).manifest, source)
         except NothingToCopyError as reason:
             whose = f" for step {step.name}" if step.name else ""
             say(f"warning: nothing is copied from {old.location}{whose}: {reason}")
@@ -253,7 +255,15 @@ class Run:
             loader=self._executor.loader,
             retry=self._retry,
             context_length=next((footer.context_length for footer in footers if footer.context_length), None),
+            paid_tokens=self._paid_tokens(lead),
         )
+
+    def _paid_tokens(self, step: Step[Any]) -> int:
+        """A budget is shared by all the steps that name the same model on the same server."""
+        if not isinstance(step, Generate) or not (api := step.settings.model.api) or not api.max_total_tokens:
+            return 0
+        alike = [each for each in self.job.steps if isinstance(each, Generate) and each.account == step.account]
+        return paid_tokens(self.output.staging, [self.output.step(each.name) for each in alike])
 
     def _task(self, step: Step[Any]) -> Task:
         if not step.whole_set:
@@ -275,6 +285,13 @@ class Run:
             with contextlib.suppress(DraftlineError):  # the workers report a store that has failed
                 self.output.folders[0].check_still_ours()
                 self.output = self.output.rewritten([now if each is had else each for each in manifests])
+
+
+def _require_keys(steps: Sequence[Step[Any]]) -> None:
+    """A Ray that is started here gives its workers this environment, so a missing key is known before any step runs."""
+    for step in steps:
+        if isinstance(step, Generate) and step.settings.model.api and step.settings.cluster.address is None:
+            step.settings.model.api.key()
 
 
 def _old_output(reuse: PathLike, location: Location) -> JobOutput:

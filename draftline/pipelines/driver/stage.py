@@ -61,9 +61,9 @@ def generate_with(loader: Loader, dataset: "ray.data.Dataset", config: JobConfig
     if may_repeat and config.input.id_column in (None, "id"):
         dataset = dataset.sort("id").map_batches(_with_unique_ids, batch_size=None, batch_format="pyarrow")
     step.check(loader)
-    pool = plan_pool(config)
+    pool = plan_pool(step.settings)
     if not pool.room:
-        pool = await_pool(config)
+        pool = await_pool(step.settings)
     if pool.room >= pool.actors and ray.cluster_resources().get("CPU", 0) - pool.actors * pool.cpus < 1:
         pool = replace(pool, cpus=0)  # the pipeline's other stages would wait for ever for a CPU
     step.resolve(pool.hardware, [], loader)
@@ -106,7 +106,7 @@ class GenerateActor:
             answered := sum(ends_with_assistant(r.prompt) for r in rows)
         ):
             raise final_assistant_refusal(answered)
-        samples = Samples(rows, self._step.encoder(self._model.checkpoint))
+        samples = Samples(rows, self._step.encoder(self._model.source))
         # Ray keeps a task's id when it runs the task again.
         name = f"{ray.get_runtime_context().get_task_id()}:{rows[0].id if rows else ''}"
         samples.add(self._model.generate(name, lambda: Batch(samples.requests(), block.nbytes)))

@@ -69,6 +69,8 @@ def _described(step: Step[Any], rows: list[dict[str, Any]], executor: Executor) 
 def _prompt(step: Generate, row: dict[str, Any], executor: Executor) -> str:
     if row["prompt_messages"]:
         return "\n".join(f"[{turn['role']}] {turn['content']}" for turn in json.loads(row["prompt_messages"]))
+    if step.account:
+        return str(json.loads(row["prompt_options"])["prompt"])
     return str(executor.loader.checkpoint(step.settings).tokenizer.decode(row["prompt_token_ids"]))
 
 

@@ -22,12 +22,13 @@ from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.part import Part
 from draftline.pipelines.store.folder import OutputFolder
 from draftline.pipelines.store.job_output import JobOutput
+from draftline.pipelines.store.journal import PartJournal
 from draftline.pipelines.store.locations import Location
 from draftline.pipelines.store.parts import FORMAT_VERSION, Footer, Totals, joined_digest
 from draftline.pipelines.store.rows import CARRIED_COLUMNS
 
 _REPORT_INTERVAL_S = 1
-_KEPT_ON_RETRY = ("drafted_tokens", "accepted_tokens", "verified_steps", "reused")
+_KEPT_ON_RETRY = ("drafted_tokens", "accepted_tokens", "verified_steps", "reused", "paid_tokens")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Stage:
     loader: Loader
     retry: bool
     context_length: int | None
+    paid_tokens: int = 0
+    """What counts against `model.api.max_total_tokens` already."""
 
 
 class Outcome(BaseModel):
@@ -113,7 +116,7 @@ class Worker:
         if isinstance(stage.settings, Settings):
             self._model = Model(stage.settings, stage.loader, self._ledger)
             revision = next(folder.manifest.model_revision for folder in folders if folder.manifest.has_model)
-            if not self._model.checkpoint.matches(revision):
+            if not self._model.source.matches(revision):
                 raise RefusedError(f"a worker finds other files in {stage.settings.model.name} than the job began with")
         threading.Thread(target=self._report, name="report", daemon=True).start()
         for task in stage.tasks:
@@ -127,6 +130,8 @@ class Worker:
             part.is_current = stored.parent_digest == (task.parent_digest or self._parent_digest_now(folder, unit))
             if part.is_current and not (stage.retry and stored.totals.has_errors):
                 return stored  # written by an earlier run, another driver, or this worker before it died
+        if folder.manifest.has_model and folder.manifest.config.model.api:
+            part.journal = PartJournal(stage.output.staging, task.step.name, unit.number, stored)
         try:
             table = task.step.run(part)
             footer = folder.commit(unit, table, self._footer(task, part, table), replace=stored is not None)
@@ -135,6 +140,8 @@ class Worker:
             if stored is None and (theirs := folder.footer_of(unit)):
                 return theirs
             raise
+        if part.journal:
+            part.journal.remove()
         part.tally.rows = part.tally.rows_done = footer.totals.rows
         part.tally.candidates, part.tally.kept = footer.totals.candidates, footer.totals.kept
         return footer
@@ -146,6 +153,7 @@ class Worker:
     def _footer(self, task: Task, part: Part, table: pa.Table) -> Footer:
         step, manifest = task.step, self._stage.output.step(task.step.name).manifest
         totals = part.totals + Totals.of(table, branches=step.branches, generates=manifest.has_model)
+        totals.paid_tokens = part.journal.tokens() if part.journal else 0
         if part.replaces:
             totals += Totals(**{name: getattr(part.replaces.totals, name) for name in _KEPT_ON_RETRY})
             totals.reused = min(totals.reused, len(table))

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 
@@ -35,12 +36,29 @@ class BatchLines:
                 yield line | {"error": {"code": first["error_code"], "message": first["error_message"]}}
                 continue
             call = batch_call(first["input"], self._config.decoding) if from_batch_file else self._plain_call
+            if self._config.model.api:
+                body = self._remote_body(call, candidates, key)
+                yield line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}}
+                continue
             result = Result(
                 row_id,
                 [Candidate(**{name: row[name] for name in CANDIDATE_COLUMNS if name in row}) for row in candidates],
             )
             reply = Reply(call, self._config.model.name, self._vocabulary(call), key=key, created=self._created)
             yield line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": reply.body([result])}}
+
+    def _remote_body(self, call: Call, rows: list[Line], key: str) -> Line:
+        """From a model behind a URL there is text and the server's counts, but no tokenizer to spell tokens with."""
+        no_tokens = {"token_ids": [], "token_logprobs": [], "prompt_token_ids": [], "top_token_ids": None, "score": 0}
+        candidates = [Candidate(**{name: row[name] for name in CANDIDATE_COLUMNS} | no_tokens) for row in rows]
+        call = replace(call, logprobs=None, echo=call.echo and isinstance(call.prompts[0], str))
+        reply = Reply(call, self._config.model.name, Vocabulary(None), key=key, created=self._created)
+        body = reply.body([Result(rows[0]["id"], candidates)])
+        for choice, row in zip(body["choices"], rows, strict=True):
+            choice |= {"token_ids": row["token_ids"], "score": row["score"]}
+        prompt, completion = rows[0]["prompt_tokens"] or 0, sum(row["completion_tokens"] or 0 for row in rows)
+        body["usage"] = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return body
 
     def _vocabulary(self, call: Call) -> Vocabulary:
         """Only logprobs and `echo` need the tokenizer, so most exports work without the model."""

@@ -119,6 +119,8 @@ def _settings(step: Manifest) -> dict[str, Any]:
         values |= {key: value for key, value in prompt.items() if values.get(key) is None}
         values["decoding"] = decoding.model_dump(mode="json", include=set(_ALWAYS_SHOWN), exclude_none=True)
         values["decoding"] |= decoding.model_dump(mode="json", exclude_defaults=True)
+        if api := step.config.model.api:  # the server chose what was not written, and its address may be private
+            values |= {"decoding": decoding.model_dump(mode="json", exclude_unset=True), "extra_body": api.extra_body}
     return {key: value for key, value in values.items() if value not in (None, "", [], {})}
 
 
@@ -140,6 +142,7 @@ def _models(steps: list[Manifest]) -> str:
         if name := _model_name(step):
             model = step.config.model if step.has_model else None
             precision = "" if model is None else model.dtype if model.quantization == "none" else model.quantization
+            precision = "the server's" if model and model.api else precision
             promise = "yes" if step.reproducible else "not promised"
             rows.append([_name(step), _code(name), _code(step.model_revision), precision, promise])
     return _table(["Step", "Model", "Commit or digest", "Precision", "Reproducible"], rows) if rows else ""

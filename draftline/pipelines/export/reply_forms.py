@@ -62,7 +62,7 @@ class ReplyForms:
         shape = _Shape(_REASONING in turn, bool(turn.get("content")), min(len(turn.get("tool_calls") or []), 2))
         if not (shape.has_reasoning or shape.calls):
             return turn
-        key = f"{model.name} {model.revision} {model.adapter}" if model else ""
+        key = f"{model.name} {model.revision} {model.adapter} {bool(model.api)}" if model else ""
         template = self._templates.get(key) or self._templates.setdefault(key, _Template(model))
         form = self._wanted or template.form_for(turn, shape, options)
         if form is None and not (turn.get(_REASONING) or shape.calls):  # only an empty block of reasoning is lost
@@ -85,6 +85,8 @@ class _Template:
 
     def form_for(self, turn: Message, shape: _Shape, options: Mapping[str, Any]) -> Form | None:
         """The first form in which the template shows all that the turn holds."""
+        if self._model and self._model.api:  # it has no template here, and its server gave these very fields
+            return _FIELDS
         switches = {name: each for name, each in options.get("chat_template_kwargs", {}).items() if type(each) is bool}
         key = (shape, "tools" in options, str(switches))
         if key not in self._forms:
@@ -104,7 +106,7 @@ class _Template:
     def _tokenizer(self) -> Any:
         cause = "the folder of the step that ran it is missing"
         try:
-            if self._model:
+            if self._model and not self._model.api:
                 return Checkpoint.open(self._model).tokenizer
         except DraftlineError as error:
             cause = str(error)

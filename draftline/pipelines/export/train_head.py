@@ -49,6 +49,8 @@ def train_head_from_output(
 
 def _engine_settings(manifest: Manifest) -> EngineSettings:
     """The job's model on this machine's native engine, wherever the job itself ran."""
+    if manifest.config.model.api:
+        raise RefusedError("a head is trained on its model's weights, but this job's model is behind a URL (model.api)")
     model = manifest.config.model.model_copy(update={"dtype": "auto", "mtp_head": None})
     settings = EngineSettings.parse({"model": model, "engine": {"backend": "native"}})
     if not Checkpoint.open(model).matches(manifest.model_revision):

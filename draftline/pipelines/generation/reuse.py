@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 
 from draftline.configs import DecodingConfig
 from draftline.decoding.thinking import Markers
-from draftline.decoding.types import Candidate, Request
+from draftline.decoding.types import Candidate, Request, Result
+from draftline.engine.source import LocalSource, ModelSource
 from draftline.engine.table import CANDIDATE_COLUMNS
 from draftline.errors import RowError
-from draftline.models.checkpoint import Checkpoint
 from draftline.openai_format import batch_call
 from draftline.pipelines.generation.settings import engine_changes
 from draftline.pipelines.input.source import Unit
@@ -31,6 +31,7 @@ from draftline.prompts.rows import Row
 
 # Where a sample is cut decides only whether it ended in time, and no sample depends on how many others there are.
 _NO_EFFECT_ON_TOKENS = {"n", "max_tokens", "prompt_lookup_num_tokens"}
+_PROMPT_COLUMNS = ("prompt_messages", "prompt_options")
 
 
 class NothingToCopyError(Exception):
@@ -49,13 +50,13 @@ class OldJob:
     """For each hash, a position in `units`."""
 
     @classmethod
-    def choose(cls, old: JobOutput, manifest: Manifest, checkpoint: Checkpoint) -> "OldJob":
+    def choose(cls, old: JobOutput, manifest: Manifest, source: ModelSource) -> "OldJob":
         """The step of `old` that is most like that of `manifest`. Raises `NothingToCopyError`."""
 
         def distance(folder: OutputFolder) -> tuple[bool, ...]:
             before, now = folder.manifest, manifest
             return (
-                any(_obstacles(before, now, checkpoint)),
+                any(_obstacles(before, now, source)),
                 before.input.template != now.input.template,
                 _settings_key(before.config.decoding) != _settings_key(now.config.decoding),
                 before.name != now.name,
@@ -65,7 +66,7 @@ class OldJob:
         if not alike:
             raise NothingToCopyError("it has no such step")
         nearest = min(alike, key=distance)
-        for obstacle in _obstacles(nearest.manifest, manifest, checkpoint):
+        for obstacle in _obstacles(nearest.manifest, manifest, source):
             raise NothingToCopyError(obstacle)
         return cls._index(nearest)
 
@@ -92,28 +93,29 @@ class OldJob:
 
 
 class StoredCandidates:
-    """The stored candidates of some rows. One may be copied if its prompt's tokens and its settings are the same."""
+    """The stored candidates of some rows. One may be copied if its prompt and its settings are the same."""
 
     def __init__(
         self,
         folder: OutputFolder,
         units: Sequence[Unit],
         ids: Sequence[str],
-        checkpoint: Checkpoint,
+        source: ModelSource,
         *,
         is_other_job: bool,
     ) -> None:
-        self.is_other_job, self._checkpoint, self._manifest = is_other_job, checkpoint, folder.manifest
+        self.is_other_job, self._source, self._manifest = is_other_job, source, folder.manifest
         self.is_trusted = False
         """For a retry: these are the very rows, so all that they have is copied."""
         self.kernel_paths: set[str] = set()
         self.misses: Counter[str] = Counter()
         """How many rows were not copied, by the reason."""
-        self._settings: dict[str, tuple[str, int]] = {}
+        self._settings: dict[str, tuple[str, DecodingConfig]] = {}
+        self._prompts: dict[str, Result] = {}
         self._candidates: dict[str, dict[int, Candidate]] = {}
         for unit in units:
             try:
-                part, footer = folder.read_with_footer(unit, [*CANDIDATE_COLUMNS, "input"])
+                part, footer = folder.read_with_footer(unit, [*CANDIDATE_COLUMNS, *_PROMPT_COLUMNS, "input"])
             except DamagedPartError:
                 logging.getLogger(__name__).warning("a worker cannot read some parts of %s", folder.location)
                 continue
@@ -121,6 +123,8 @@ class StoredCandidates:
             self.kernel_paths.update(footer.kernel_paths)
             self._settings.update(_row_settings(folder.manifest, unit, part.filter(pc.field("index") == 0)))
             for values in part.drop_columns("input").to_pylist():
+                prompt = {name: values.pop(name) for name in _PROMPT_COLUMNS}
+                self._prompts[values["id"]] = Result("", prompt_token_ids=values["prompt_token_ids"], **prompt)
                 self._candidates.setdefault(values["id"], {})[values["index"]] = Candidate(**values)
 
     def find(self, row: Row, request: Request, indices: Sequence[int]) -> dict[int, Candidate]:
@@ -132,19 +136,15 @@ class StoredCandidates:
         if miss := self.difference(row, request) if stored else "are new, or had failed":
             self.misses[miss] += 0 in indices
             return {}
+        drawn_with = self._settings[row.id][1]
         if any(each.turns for each in found.values()):  # `max_tokens` holds for each turn of a run of tools
-            gained = decoding.max_tokens - self._settings[row.id][1]
+            gained = decoding.max_tokens - drawn_with.max_tokens
             finished = {index: each for index, each in found.items() if each.finish_reason != "length"}
             return found if gained == 0 else finished if gained > 0 else {}
         if decoding.strategy == "sample":
-            room = min(decoding.max_tokens, self._checkpoint.max_length - len(request.prompt_token_ids))
-            return {
-                index: each
-                for index, each in found.items()
-                if len(each.token_ids) == room or (len(each.token_ids) < room and each.finish_reason == "stop")
-            }
+            return {index: each for index, each in found.items() if self._source.can_copy(each, drawn_with, request)}
         if decoding.strategy == "beam":
-            same = self._settings[row.id][1] == decoding.max_tokens
+            same = drawn_with.max_tokens == decoding.max_tokens
         else:
             scored = [each.token_ids for each in found.values()]
             same = scored == (request.continuations or [request.prompt_token_ids[1:]])
@@ -155,18 +155,19 @@ class StoredCandidates:
 
     def difference(self, row: Row, request: Request) -> str | None:
         """How a row that is stored now differs, if it does."""
-        if next(iter(self._candidates[row.id].values())).prompt_token_ids != request.prompt_token_ids:
+        if not self._source.same_prompt(request, self._prompts[row.id]):
             return "have another prompt"
         same = self._settings.get(row.id, (None,))[0] == _settings_key(row.decoding, row.chat.tool_choice)
         if row.decoding.constrained and self._manifest.removed_settings.get("decoding.constrain_reasoning"):
-            same = same and not Markers.find(self._checkpoint.tokenizer)
+            assert isinstance(self._source, LocalSource)  # the formats that had this setting had no other kind
+            same = same and not Markers.find(self._source.checkpoint.tokenizer)
         return None if same else "have other decoding settings"
 
 
-def _obstacles(old: Manifest, new: Manifest, checkpoint: Checkpoint) -> Iterator[str]:
+def _obstacles(old: Manifest, new: Manifest, source: ModelSource) -> Iterator[str]:
     """Why the same prompt and settings may give other tokens in one job than in the other."""
     # The digest in an old format could not tell two fine-tunes apart, so it counts only for the same folder.
-    same_folder = old.config.model.name == new.config.model.name and checkpoint.matches(old.model_revision)
+    same_folder = old.config.model.name == new.config.model.name and source.matches(old.model_revision)
     if old.model_revision != new.model_revision and not same_folder:
         yield "it used another model"
     yield from changed("sampler_version", old.sampler_version, new.sampler_version)
@@ -180,12 +181,12 @@ def _settings_key(decoding: DecodingConfig, tool_choice: Any = None) -> str:
     return f"{decoding.model_dump_json(exclude=_NO_EFFECT_ON_TOKENS)}{tool_choice}"
 
 
-def _row_settings(manifest: Manifest, unit: Unit, rows: pa.Table) -> Iterator[tuple[str, tuple[str, int]]]:
-    """The settings key and `max_tokens` that each stored row ran with, which its own record may have set."""
+def _row_settings(manifest: Manifest, unit: Unit, rows: pa.Table) -> Iterator[tuple[str, tuple[str, DecodingConfig]]]:
+    """The settings key and the settings that each stored row ran with, which its own record may have set."""
     config, schema = manifest.config, manifest.plan.columns()
     is_batch, ids = manifest.reads_batch(unit), rows["id"].to_pylist()
     if not is_batch and (manifest.depth or not find_column(tuple(schema.names), ("decoding",))):
-        yield from dict.fromkeys(ids, (_settings_key(config.decoding), config.decoding.max_tokens)).items()
+        yield from dict.fromkeys(ids, (_settings_key(config.decoding), config.decoding)).items()
         return
     rules = RecordRules(config.input, config.decoding)
     for row_id, record in zip(ids, input_values(rows["input"], schema), strict=True):
@@ -194,7 +195,7 @@ def _row_settings(manifest: Manifest, unit: Unit, rows: pa.Table) -> Iterator[tu
         except RowError:
             continue
         decoding = call.decoding if call else rules.fields(record, None, from_arrow=True).decoding
-        yield row_id, (_settings_key(decoding, call and call.options.tool_choice), decoding.max_tokens)
+        yield row_id, (_settings_key(decoding, call and call.options.tool_choice), decoding)
 
 
 def _hashes(ids: Iterable[str]) -> np.ndarray:

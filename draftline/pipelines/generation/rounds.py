@@ -58,7 +58,7 @@ class Rounds:
         self._given = step.parent.read(part, replies=False)
         rows = step.rows(self._given, part.source)
         stored = self._stored([row.id for row in rows])
-        self._samples = Samples(rows, step.encoder(self._model.checkpoint), stored)
+        self._samples = Samples(rows, step.encoder(self._model.source, part.journal), stored)
         self._unsettled = np.arange(len(rows))
         requests = self._samples.requests()
         part.totals.not_reused = dict(+stored[-1].misses) if part.old else {}
@@ -67,18 +67,18 @@ class Rounds:
 
     def _follow_up(self) -> FollowUp | None:
         """With `call_tools`, what takes a row on from its first turn."""
-        loop = self._step.tool_loop(self._model.checkpoint)
+        loop = self._step.tool_loop(self._model.source)
         return loop and (lambda request, first, ask: loop.run(self._samples.row_of(request), request, first, ask))
 
     def _stored(self, ids: Sequence[str]) -> list[StoredCandidates]:
-        part, checkpoint, stored = self._part, self._model.checkpoint, []
+        part, source, stored = self._part, self._model.source, []
         if part.replaces:
             folder = part.output.step(self._step.name)
-            stored.append(StoredCandidates(folder, [part.unit], ids, checkpoint, is_other_job=False))
+            stored.append(StoredCandidates(folder, [part.unit], ids, source, is_other_job=False))
             stored[0].is_trusted = part.is_current
         if part.old:
             units = part.old.units_of(self._given["root_id"].unique().to_pylist())
-            stored.append(StoredCandidates(part.old.folder, units, ids, checkpoint, is_other_job=True))
+            stored.append(StoredCandidates(part.old.folder, units, ids, source, is_other_job=True))
         return stored
 
     def _judge(self) -> tuple[pa.Table, np.ndarray]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from draftline.decoding.types import Candidate, Request, Result
 from draftline.pipelines.generation.reuse import StoredCandidates
 from draftline.pipelines.store.parts import Totals
-from draftline.prompts.rows import Row, RowEncoder
+from draftline.prompts.rows import Encoder, Row
 
 _DRAFT_COUNTS = ("drafted_tokens", "accepted_tokens", "verified_steps")
 
@@ -15,7 +15,7 @@ _DRAFT_COUNTS = ("drafted_tokens", "accepted_tokens", "verified_steps")
 class Samples:
     """In each round, call `requests` for some rows, generate what it returns, and `add` the results."""
 
-    def __init__(self, rows: Sequence[Row], encoder: RowEncoder, stored: Sequence[StoredCandidates] = ()) -> None:
+    def __init__(self, rows: Sequence[Row], encoder: Encoder, stored: Sequence[StoredCandidates] = ()) -> None:
         self.rows, self._encoder, self._stored = rows, encoder, stored
         self.totals, self.kernel_paths = Totals(), set[str]()
         """Of what was drafted and copied."""

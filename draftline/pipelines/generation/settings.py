@@ -7,11 +7,13 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from draftline.configs import DecodingConfig, InputConfig, ModelConfig, Sections, Settings
+from draftline.configs import DecodingConfig, InputConfig, ModelConfig, Sections, Settings, SpeculationConfig
 from draftline.configs.limits import LIMITS
 from draftline.configs.section import Section
 from draftline.configs.step import StepConfig
+from draftline.engine.api.requests import decoding_fields
 from draftline.engine.backends import Hardware, ResolvedSettings, fingerprint, resolve
+from draftline.engine.source import ModelSource
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.store.locations import Location
@@ -79,6 +81,8 @@ def step_settings(
         raise RefusedError("no model is named; give --model, or model.name in a settings file", "model")
     sections = {name: _overridden(job, name, getattr(own, name)) for name in ("speculation", "engine", "cluster")}
     sections |= {"input": _input(job.input, own, is_later, continued), "decoding": _decoding(job.decoding, own)}
+    if model.api:
+        sections |= _for_server(sections, own)
     return Settings.model_construct(**dict(job) | sections, model=model)  # type: ignore[arg-type]
 
 
@@ -93,13 +97,11 @@ def choose_backend(settings: Settings, decodings: Sequence[DecodingConfig], hard
     return resolved
 
 
-def pinned(settings: Settings, checkpoint: Checkpoint, resolved: ResolvedSettings) -> Settings:
+def pinned(settings: Settings, source: ModelSource, resolved: ResolvedSettings) -> Settings:
     """`settings` as every worker and every resume must understand them, whatever their working folder or the date."""
-    model = {"revision": checkpoint.commit} if checkpoint.commit else {"name": os.path.abspath(checkpoint.folder)}
+    model = source.pins()
     if settings.model.mtp_head:
         model["mtp_head"] = str(Location.parse(settings.model.mtp_head))
-    if checkpoint.adapter:
-        model["adapter"] = checkpoint.adapter.pinned
     resolved_model = resolved.settings.model.model_copy(update=model)
     return settings.model_copy(update={"model": resolved_model, "engine": resolved.settings.engine})
 
@@ -107,6 +109,9 @@ def pinned(settings: Settings, checkpoint: Checkpoint, resolved: ResolvedSetting
 def as_begun(settings: Settings, before: Settings) -> Settings:
     """`settings`, with whatever they leave open settled as it was when the job began."""
     model, old = settings.model, before.model
+    if model.api or old.api:  # a server leaves nothing open but the backend
+        engine = settings.engine.model_copy(update={"backend": "api" if model.api else "native"})
+        return settings.model_copy(update={"engine": engine}) if settings.engine.backend == "auto" else settings
     same_adapter = old.adapter and old.adapter.rpartition("@")[0] == model.adapter
     kept = {
         "model": {
@@ -134,7 +139,20 @@ def engine_changes(before: Settings, now: Settings) -> Iterator[str]:
         yield from changed(key, old[key], new.get(key))
 
 
-def checkpoint_changes(stored: Manifest, model: ModelConfig) -> Iterator[str]:
+def model_changes(stored: Manifest, now: Settings) -> Iterator[str]:
+    """How the model differs from the one that a job began with."""
+    before = stored.config
+    if not (before.model.api and now.model.api):
+        yield from () if before.model.api or now.model.api else _checkpoint_changes(stored, now.model)
+        return  # `engine_changes` reports a move between a server and a checkpoint
+    yield from changed("model.name", before.model.name, now.model.name)
+    old, new = (dict(sorted(api.extra_body.items())) for api in (before.model.api, now.model.api))
+    yield from changed("model.api.extra_body", old, new)
+    # Writing a default is a change here, since a server is sent only what is written.
+    yield from changed("what decoding sends", *(sorted(decoding_fields(each.decoding)) for each in (before, now)))
+
+
+def _checkpoint_changes(stored: Manifest, model: ModelConfig) -> Iterator[str]:
     """A folder is known by its contents, so it may move. A hub model is known by its name and commit."""
     before = stored.config.model
     same_name, same_adapter = _same_place(before.name, model.name), _same_place(before.adapter, model.adapter)
@@ -158,6 +176,16 @@ def checkpoint_changes(stored: Manifest, model: ModelConfig) -> Iterator[str]:
 
 def _same_place(stored: str | None, given: str | None) -> bool:
     return stored == given or (given is not None and stored == os.path.abspath(os.path.expanduser(given)))
+
+
+def _for_server(sections: Mapping[str, Any], own: GenerateConfig) -> dict[str, Section]:
+    """Its workers take no GPU. If the step names the server, the job's backend and drafts are for its other models."""
+    engine = sections["engine"].model_copy(update={"device": "cpu"})
+    found = {"engine": engine, "cluster": sections["cluster"].model_copy(update={"gpus_per_actor": 0})}
+    if own.model:
+        found["engine"] = engine.model_copy(update={"backend": (own.engine or {}).get("backend", "auto")})
+        found["speculation"] = SpeculationConfig.parse(own.speculation)
+    return found
 
 
 def _input(base: InputConfig, own: GenerateConfig, is_later: bool, continued: InputConfig | None) -> InputConfig:

@@ -9,18 +9,19 @@ import pyarrow.compute as pc
 
 from draftline.actors.model import Loader
 from draftline.configs import DecodingConfig, Settings
+from draftline.engine.api.requests import Journal
 from draftline.engine.backends import Hardware
+from draftline.engine.source import LocalSource, ModelSource
 from draftline.errors import RefusedError
-from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.generation.prompting import Prompting
 from draftline.pipelines.generation.rounds import Rounds
 from draftline.pipelines.generation.settings import (
     GenerateConfig,
     as_begun,
-    checkpoint_changes,
     choose_backend,
     engine_changes,
+    model_changes,
     pinned,
     step_settings,
 )
@@ -34,9 +35,8 @@ from draftline.pipelines.tools.checks import TOOL_TIMEOUT, check_template, check
 from draftline.pipelines.tools.loop import ToolLoop
 from draftline.pipelines.tools.toolbox import Toolbox
 from draftline.pipelines.tools.turns import Turns
-from draftline.prompts.encoder import settle_max_tokens
 from draftline.prompts.layouts import final_assistant_refusal
-from draftline.prompts.rows import Row, RowEncoder
+from draftline.prompts.rows import Encoder, Row
 
 if TYPE_CHECKING:
     from draftline.pipelines.config import JobConfig
@@ -65,11 +65,17 @@ class Generate(Step[GenerateConfig]):
         """From `bind` on: the functions that its prompts offer as tools."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("prompting", "_encoder", "_turns")}
+        return {name: value for name, value in vars(self).items() if name not in ("prompting", "_turns")}
 
     @property
     def model_key(self) -> Hashable:
         return self.settings.engine_settings().model_dump_json(), self.settings.cluster
+
+    @property
+    def account(self) -> tuple[str, str] | None:
+        """The server and the model that its tokens are paid to, if any."""
+        model = self.settings.model
+        return (model.api.url, model.name) if model.api else None
 
     @cached_property
     def prompting(self) -> Prompting:
@@ -85,22 +91,21 @@ class Generate(Step[GenerateConfig]):
 
     def check(self, loader: Loader) -> None:
         super().check(loader)
-        settings, checkpoint = self.settings, loader.checkpoint(self.settings)
-        decoding = settle_max_tokens(settings.decoding, checkpoint, settings.input)
-        self.settings = settings.model_copy(update={"decoding": decoding})
+        settings, source = self.settings, loader.source(self.settings)
+        self.settings = settings.model_copy(update={"decoding": source.settled(settings.decoding, settings.input)})
         try:  # whatever no backend could run is refused before the cluster is known
             choose_backend(self.settings, [], Hardware(gpu=False))
         except RefusedError:
             choose_backend(self.settings, [], Hardware(gpu=True))
-        RowEncoder(checkpoint, settings.input)
+        self.encoder(source)
         _ = self.prompting  # making it checks the templates
-        self._chats = bool(settings.input.chat and checkpoint.tokenizer.chat_template)
+        self._chats = bool(settings.input.chat and source.has_chat_template)
         if self._continued and not (self._chats and self._continued._chats):
             raise RefusedError(f"history needs a chat template, both here and in step {self.config.history}")
 
     def resume(self, stored: Manifest) -> Iterator[str]:
         self.settings = as_begun(self.settings, stored.config)
-        yield from checkpoint_changes(stored, self.settings.model)
+        yield from model_changes(stored, self.settings)
         yield from engine_changes(stored.config, self.settings)
         yield from section_changes(
             "decoding", stored.config.decoding, self.settings.decoding, ["prompt_lookup_num_tokens"]
@@ -130,13 +135,13 @@ class Generate(Step[GenerateConfig]):
         return ()
 
     def resolve(self, hardware: Hardware, decodings: Sequence[DecodingConfig], loader: Loader) -> None:
-        checkpoint = loader.checkpoint(self.settings)
+        source = loader.source(self.settings)
         resolved = choose_backend(self.settings, [] if self.depth else decodings, hardware)
-        self.settings = pinned(self.settings, checkpoint, resolved)
+        self.settings = pinned(self.settings, source, resolved)
         if self.toolbox and self.config.call_tools:
-            check_template(self.encoder(checkpoint), self.toolbox)
+            check_template(self.encoder(source), self.toolbox)
         self._resolved = {
-            "model_revision": checkpoint.revision,
+            "model_revision": source.revision,
             "backend_reason": resolved.reason,
             "reproducible": resolved.reproducible,
         }
@@ -148,7 +153,7 @@ class Generate(Step[GenerateConfig]):
         model = self.settings.model
         precision = model.dtype if model.quantization == "none" else model.quantization
         return [
-            f"Model    {model.name} ({precision})",
+            f"Model    {model.name} ({model.api.url if model.api else precision})",
             f"Backend  {self.settings.engine.backend}: {self._resolved['backend_reason']}",
         ]
 
@@ -166,17 +171,16 @@ class Generate(Step[GenerateConfig]):
             return [self.toolbox.offered_to(row, runs_calls=bool(self.config.call_tools)) for row in rows]
         return rows
 
-    def tool_loop(self, checkpoint: Checkpoint) -> ToolLoop | None:
+    def tool_loop(self, source: ModelSource) -> ToolLoop | None:
         if not (self.toolbox and self.config.call_tools):
             return None
         if "_turns" not in vars(self):
-            self._turns = Turns(checkpoint, self.settings.input)
+            assert isinstance(source, LocalSource)
+            self._turns = Turns(source.checkpoint, self.settings.input)
         return ToolLoop(self.toolbox, self._turns, self.config.max_turns)
 
-    def encoder(self, checkpoint: Checkpoint) -> RowEncoder:
-        if "_encoder" not in vars(self):
-            self._encoder = RowEncoder(checkpoint, self.settings.input)
-        return self._encoder
+    def encoder(self, source: ModelSource, journal: Journal | None = None) -> Encoder:
+        return source.encoder(self.settings.input, self.settings.decoding, journal)
 
     def run(self, part: Part) -> pa.Table:
         assert part.model

@@ -12,6 +12,7 @@ from draftline.actors.ledger import Tally
 from draftline.actors.model import Model
 from draftline.pipelines.input.source import Map, SourceRows, Unit, UnitReader
 from draftline.pipelines.store.job_output import JobOutput
+from draftline.pipelines.store.journal import PartJournal
 from draftline.pipelines.store.locations import Location
 from draftline.pipelines.store.parts import Footer, Totals
 
@@ -38,6 +39,8 @@ class Part:
     """Whether that part was made from the rows that this one is."""
     old: "OldJob | None" = None
     """The job to copy from, under `--reuse`."""
+    journal: PartJournal | None = None
+    """For a step whose model is behind a URL."""
 
     # The step's account of its work, for the progress display and the footer.
     tally: Tally = field(default_factory=Tally)

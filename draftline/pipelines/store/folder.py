@@ -26,6 +26,8 @@ from draftline.pipelines.store.parts import (
 from draftline.pipelines.store.rows import VERDICT_COLUMNS, with_plain_verdicts
 
 MANIFEST = "_manifest.json"
+REPLIES = "replies"
+"""In the staging folder: paid replies whose parts are not yet committed."""
 _STAGED = "_staged"
 _JOB_ID = re.compile(r"[0-9a-f]{32}")
 _SYSTEM_FILES = (".DS_Store", "lost+found")

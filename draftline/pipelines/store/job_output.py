@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from draftline.errors import RefusedError
-from draftline.pipelines.store.folder import MANIFEST, Inventory, OutputFolder, staging_of, tidy
+from draftline.pipelines.store.folder import MANIFEST, REPLIES, Inventory, OutputFolder, staging_of, tidy
 from draftline.pipelines.store.locations import Location
 from draftline.pipelines.store.manifest import Manifest, RecipeManifest, parse_manifest
 from draftline.pipelines.store.parts import FORMAT_VERSION
@@ -85,8 +85,10 @@ class JobOutput:
             tidy(location)
 
     def discard_if_unused(self) -> None:
-        """Forget a job that has no part, so that corrected settings may use the folder."""
+        """Forget a job that has no part and has paid for no reply, so that corrected settings may use the folder."""
         if any(name.startswith("part-") for folder in self.folders for name in folder.location.names()):
+            return
+        if (self.staging / REPLIES).names():
             return
         self.tidy()
         for folder in self.folders if self.is_recipe else ():

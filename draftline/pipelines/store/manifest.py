@@ -141,6 +141,8 @@ def changed(name: str, old: Any, new: Any) -> Iterator[str]:
 def storable_settings(config: Sections) -> dict[str, Any]:
     settings = config.model_dump(mode="json", exclude={"serve"})
     settings["engine"]["vllm_args"] = _redact(settings["engine"]["vllm_args"])
+    if isinstance(config, Settings) and config.model.api:  # what is not written is the server's to decide
+        settings["decoding"] = config.decoding.model_dump(mode="json", exclude_unset=True)
     return settings
 
 

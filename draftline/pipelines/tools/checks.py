@@ -11,7 +11,7 @@ from draftline.pipelines.generation.settings import GenerateConfig
 from draftline.pipelines.store.manifest import FUNCTIONS, Manifest, changed
 from draftline.pipelines.tools.toolbox import Toolbox, decoding_problem
 from draftline.prompts.conversation import Message, assistant_turn, call_id
-from draftline.prompts.rows import Row, RowEncoder
+from draftline.prompts.rows import Encoder, Row
 
 TOOL_TIMEOUT = "functions.timeout_s"
 """Its key in a manifest's fingerprint. The model reads that a call took too long, so the limit decides its rows."""
@@ -32,7 +32,7 @@ def check_tool_keys(config: GenerateConfig, decoding: DecodingConfig) -> None:
         raise RefusedError(problem, "call_tools")
 
 
-def check_template(encoder: RowEncoder, toolbox: Toolbox) -> None:
+def check_template(encoder: Encoder, toolbox: Toolbox) -> None:
     """Refuses a model that could not be shown the tools, or a call's result."""
 
     def problem(prompt: str | list[Message]) -> str | None:

@@ -1,0 +1,1 @@
+"""The `api` backend: a model behind an OpenAI-compatible URL."""
