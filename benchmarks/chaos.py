@@ -175,7 +175,6 @@ def main() -> None:
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no driver is left behind
     rng, rows, passed = random.Random(arguments.seed), arguments.rows or ROWS_PER_KILL * arguments.kills, True
-    trivial.share_the_tests()
     with (
         tempfile.TemporaryDirectory() as scratch,
         contextlib.closing(LocalS3()) as s3,

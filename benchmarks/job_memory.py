@@ -1,4 +1,4 @@
-"""The peak memory of a job over very large rows, on the tests' trivial engine.
+"""The peak memory of a job over very large rows, on the trivial engine.
 
     python benchmarks/job_memory.py [ROWS:KILOBYTES]... [--cap-gb 3] [--context 4096] [--format jsonl|parquet]
 
@@ -20,8 +20,7 @@ from pathlib import Path
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
-
-ROOT = Path(__file__).parents[1]
+from harness import trivial
 
 
 def write_rows(path: Path, rows: int, size: int) -> None:
@@ -58,23 +57,20 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=4096)
     parser.add_argument("--format", choices=["jsonl", "parquet"], default="jsonl")
     arguments = parser.parse_args()
-    sys.path.insert(0, str(ROOT))
-    from tests.pipelines.engines import write_model
-
     for case in arguments.cases:
         rows, kilobytes = map(int, case.split(":"))
         with tempfile.TemporaryDirectory() as name:
             folder, source = Path(name), Path(name, f"rows.{arguments.format}")
             write_rows(source, rows, 1000 * kilobytes)
             settings = {
-                "model": write_model(folder / "model", context=arguments.context),
+                "model": trivial.byte_model(folder / "model", context=arguments.context),
                 "input": {"paths": str(source), "on_too_long": "truncate"},
                 "output": {"path": str(folder / "out")},
                 "cluster": {"actors": 1},
             }
             (folder / "job.yaml").write_text(json.dumps(settings))
-            command = [sys.executable, "-m", "tests.pipelines.driver", folder, "run", folder / "job.yaml"]
-            with subprocess.Popen(command, cwd=ROOT, stdout=sys.stderr) as job:
+            command = [*trivial.command(folder), "run", folder / "job.yaml"]
+            with subprocess.Popen(command, stdout=sys.stderr) as job:
                 peaks = peaks_of(job, arguments.cap_gb * 1e9)
             written = sum(pq.read_metadata(part).num_rows for part in folder.glob("out/part-*.parquet"))
         memory = ", ".join(f"{role} {peak / 1e6:,.0f} MB" for role, peak in peaks.items())

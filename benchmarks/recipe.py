@@ -185,7 +185,6 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--actors", type=int, default=2)
     arguments = parser.parse_args()
-    trivial.share_the_tests()
     (kills if arguments.check == "kills" else scale)(arguments)
 
 

@@ -3,6 +3,8 @@
 python benchmarks/harness/trivial.py FOLDER DELAY_S run ...
 """
 
+import contextlib
+import json
 import os
 import sys
 import time
@@ -12,27 +14,46 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from draftline import JobConfig, cli
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+
+from draftline import cli
 from draftline.actors.model import Loader
+from draftline.configs import Settings
 from draftline.decoding.types import Candidate, Request, Result, Update
 from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.driver import ray_executor
 
-ROOT = Path(__file__).resolve().parents[2]
 ROWS_TO_BE_AT_WORK = 8
 LOGPROBS = [-0.5] * 16
+SLOWDOWN = 4
 
 
-def share_the_tests() -> None:
-    """Lets this process, and any Ray that it starts, import the tests' models."""
-    sys.path.append(str(ROOT))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+class ByteTokenizer:
+    chat_template = bos_token_id = None
+    backend_tokenizer = Tokenizer(BPE())  # it has no marker of reasoning or of calls
+
+    def encode(self, text: str, **options: object) -> list[int]:
+        return list(text.encode())
 
 
-def byte_model(folder: Path) -> str:
-    from tests.pipelines.engines import write_model
+class ByteCheckpoint(Checkpoint):
+    tokenizer = ByteTokenizer()
 
-    return write_model(folder)
+
+def byte_model(folder: Path, context: int = 256) -> str:
+    """Writes the least that passes for a checkpoint: no weights and no tokenizer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 256, **sizes}
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": context}))
+    (folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+    return str(folder)
+
+
+def cost_of(row_id: str) -> float:
+    """A row whose id ends in `*3` takes three times the delay."""
+    return float(row_id.partition("*")[2] or 1)
 
 
 def tokens_for(row_id: str, index: int, prompt: list[int]) -> list[int]:
@@ -43,7 +64,8 @@ def tokens_for(row_id: str, index: int, prompt: list[int]) -> list[int]:
 class TrivialEngine:
     """It stands still while `folder` holds a file `hold`, and drops its delay once there is one named `hurry`.
 
-    Files there also name the processes that have loaded it, and those that are at work.
+    Files there also name the processes that have loaded it, and those that are at work. If there is one named
+    `one-is-slow`, the first engine to load takes it, and is `SLOWDOWN` times slower than the others.
     """
 
     kernel_path, context_length = "trivial", 256
@@ -53,6 +75,9 @@ class TrivialEngine:
         self.waiting: deque[Request] = deque()
         self.free_at = 0.0
         self.answered = 0
+        with contextlib.suppress(FileNotFoundError):
+            (folder / "one-is-slow").unlink()
+            self.delay_s *= SLOWDOWN
 
     @property
     def busy(self) -> bool:
@@ -67,24 +92,29 @@ class TrivialEngine:
         self.waiting.remove(request)
 
     def step(self) -> list[Update]:
-        due = len(self.waiting)
-        if self.delay_s and not (self.folder / "hurry").exists():
-            time.sleep(max(self.delay_s, 0.05))
-            if (self.folder / "hold").exists():
-                self.free_at = time.monotonic()
-            due = min(due, int((time.monotonic() - self.free_at) / self.delay_s))
-            self.free_at += due * self.delay_s
+        due = self.count_due() if self.delay_s and not (self.folder / "hurry").exists() else len(self.waiting)
         requests = [self.waiting.popleft() for _ in range(due)]
         if self.answered < ROWS_TO_BE_AT_WORK <= self.answered + due:
             (self.folder / f"at-work-{os.getpid()}").touch()
         self.answered += due
         return [Update(request, result=self.answer(request)) for request in requests]
 
+    def count_due(self) -> int:
+        """Waits a little. Returns how many rows have then had their time, one after the other."""
+        time.sleep(0.05)
+        if (self.folder / "hold").exists():
+            self.free_at = time.monotonic()
+        for due, request in enumerate(self.waiting):
+            if (ends := self.free_at + self.delay_s * cost_of(request.id)) > time.monotonic():
+                return due
+            self.free_at = ends
+        return len(self.waiting)
+
     def answer(self, request: Request) -> Result:
         def candidate(index: int) -> Candidate:
             prompt = request.prompt_token_ids
             tokens = tokens_for(request.id, index, prompt)
-            return Candidate(request.id, index, "An answer.", tokens, LOGPROBS, LOGPROBS, -8.0, -0.5, "length", prompt)
+            return Candidate(request.id, index, "An answer.", tokens, LOGPROBS, LOGPROBS, -8.0, -0.5, "stop", prompt)
 
         return Result(request.id, [candidate(index) for index in request.sample_indices])
 
@@ -100,14 +130,12 @@ class TrivialLoader(Loader):
     folder: Path
     delay_s: float
 
-    def checkpoint(self, config: JobConfig) -> Checkpoint:
+    def checkpoint(self, settings: Settings) -> Checkpoint:
         """A model with no tokenizer reads bytes, which spares each process the import of transformers."""
-        from tests.pipelines.engines import ByteCheckpoint
+        checkpoint = super().checkpoint(settings)
+        return checkpoint if (checkpoint.folder / "tokenizer.json").exists() else ByteCheckpoint.open(settings.model)
 
-        checkpoint = super().checkpoint(config)
-        return checkpoint if (checkpoint.folder / "tokenizer.json").exists() else ByteCheckpoint.open(config.model)
-
-    def engine(self, config: JobConfig) -> TrivialEngine:
+    def engine(self, settings: Settings) -> TrivialEngine:
         (self.folder / f"loaded-{os.getpid()}").touch()
         return TrivialEngine(self.folder, self.delay_s)
 
@@ -118,7 +146,6 @@ def command(folder: Path, delay_s: float = 0) -> list[str]:
 
 
 if __name__ == "__main__":
-    share_the_tests()
     ray_executor.RayExecutor = partial(
         ray_executor.RayExecutor, loader=TrivialLoader(Path(sys.argv.pop(1)), float(sys.argv.pop(1)))
     )
