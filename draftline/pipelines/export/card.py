@@ -108,9 +108,9 @@ def _seeds(value: Any) -> Any:
 
 def _settings(step: Manifest) -> dict[str, Any]:
     """A step's settings, less those that it left at their defaults."""
-    stored = step.step.model_dump() if step.step else {"kind": step.kind}
-    values = {"name": None, "kind": None, "from": step.sources if len(step.sources) > 1 else "".join(step.sources)}
-    values["model"] = _model_name(step)
+    stored = step.step.model_dump() if step.step else {}
+    sources = step.sources if len(step.sources) > 1 else "".join(step.sources)
+    values: dict[str, Any] = {"name": step.name, "kind": step.kind, "from": sources, "model": _model_name(step)}
     values |= {key: value for key, value in stored.items() if key not in _NOT_SHOWN}
     values["against"] = [each["name"] for each in step.fingerprint.get("against", [])]
     if step.kind == "generate":

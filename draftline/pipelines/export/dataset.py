@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.export.batch_lines import BatchLines
-from draftline.pipelines.export.json_lines import MESSAGE_LISTS, TEMPLATE_OPTIONS, Line, python_values, with_type_hints
+from draftline.pipelines.export.json_lines import MESSAGE_LISTS, TEMPLATE_OPTIONS, Line, with_type_hints
 from draftline.pipelines.export.line_store import Lines, LineStore
 from draftline.pipelines.export.lineage import Lineage
 from draftline.pipelines.export.options import CONVERSATIONS, ExportOptions
@@ -23,6 +23,7 @@ from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.manifest import Manifest
 from draftline.pipelines.store.parts import FORMAT_VERSION, input_values
 from draftline.pipelines.store.rows import VERDICT_COLUMNS
+from draftline.prompts.arrow_records import as_records, record_values
 
 _ROWS_AT_A_TIME = 256  # as Python objects, a part's numbers take many times its size
 
@@ -139,10 +140,12 @@ class Dataset:
 def row_lines(manifest: Manifest, rows: pa.Table) -> Iterator[Line]:
     """A step's rows as the lines of `--format jsonl`."""
     rows, schema = _as_stored(manifest, rows), manifest.plan.columns()
-    for some in rows.to_batches(_ROWS_AT_A_TIME):
-        columns = {name: python_values(some[name]) for name in rows.column_names if name != "input"}
-        columns["input"] = [record or None for record in input_values(some["input"], schema)]
-        yield from ({name: columns[name][row] for name in rows.column_names} for row in range(len(some)))
+    place = rows.schema.get_field_index("input")
+    for start in range(0, len(rows), _ROWS_AT_A_TIME):
+        some = rows.slice(start, _ROWS_AT_A_TIME)
+        lines = record_values(as_records(some.set_column(place, "input", pa.nulls(len(some)))))
+        for line, record in zip(lines, input_values(some["input"].combine_chunks(), schema), strict=True):
+            yield (line or {}) | {"input": record or None}
 
 
 def _as_stored(manifest: Manifest, rows: pa.Table) -> pa.Table:

@@ -61,7 +61,8 @@ class Examples:
 
     def read(self, units: Sequence[Unit], places: Mapping[str, list[Place]]) -> dict[str, list[Example]]:
         """Reads each part that is needed once."""
-        wanted, found = {place for some in places.values() for place in some}, {}
+        wanted = {place for some in places.values() for place in some}
+        found: dict[Place, Example] = {}
         for unit in units:
             if rows := [place.row for place in wanted if place.part == unit.number]:
                 part = self._folder.read_part(unit)
@@ -74,7 +75,8 @@ class Examples:
         if row["error_code"]:
             return Example(row, {}, [], "")
         values = {self._by.text: _value(self._by, part, number)} if self._by else {}
-        values |= {name: row[name] for name in self._own if row[name] is not None}
+        values |= {name: row[name] for name in self._own}
+        values = {name: value for name, value in values.items() if value is not None}
         reply = row["input"][self._earlier] if self._earlier else row
         turns = self._prompt(unit, reply, row) + _reply_turns(reply)
         compared = _value(self._compared, part, number) if self._compared else turns[-1][1]

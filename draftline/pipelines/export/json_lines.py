@@ -77,7 +77,7 @@ def _late_columns(lines: Iterable[Line]) -> list[str]:
 def _shape(value: Any) -> Hashable:
     if isinstance(value, dict):
         return tuple((key, _shape(item)) for key, item in value.items())
-    return frozenset(map(_shape, value)) if isinstance(value, list) else type(value)
+    return frozenset(map(_shape, value)) if isinstance(value, list) else type(value).__name__
 
 
 def _finite(value: Any) -> Any:

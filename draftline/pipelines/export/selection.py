@@ -11,7 +11,7 @@ from draftline.pipelines.export.row_values import RowValue, Scope
 from draftline.pipelines.store.manifest import Manifest
 
 # For each kind that drops rows by itself: its `drop_reason`, and the columns that show its verdict.
-_VERDICTS = {
+_VERDICTS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "dedup": ("duplicate", ("duplicate_of", "duplicate_of_index", "similarity")),
     "decontaminate": ("contaminated", ("contaminated_by", "contaminated_text", "overlap")),
     "select": ("not_selected", ("rank",)),

@@ -86,8 +86,8 @@ class TrainingLines:
         for number, row in enumerate(pa.table(stored).to_pylist()):
             if (key := (row["id"], row["index"])) not in replies:
                 replies[key] = self._reply(number, row, prompts[number], unfinished.get(number, []))
-            if (reply := replies[key]) and values[number] is not None and not math.isnan(values[number]):
-                reply.values.append(values[number])
+            if (reply := replies[key]) and (value := values[number]) is not None and not math.isnan(value):
+                reply.values.append(value)
         return [reply for reply in replies.values() if reply]
 
     def _column(self, rows: pa.Table, step: str, name: str) -> pa.ChunkedArray:

@@ -293,5 +293,5 @@ def test_a_reply_that_an_old_folder_handed_on_keeps_its_tools(tmp_path):
     (output / "_manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(DraftlineError, match="incomplete"):
         export_results(str(output), str(tmp_path / "x.jsonl"), "messages", reply="solve")
-    [line] = map(json.loads, (tmp_path / "x.jsonl").read_text().splitlines())
-    assert (line["messages"][0], line["tools"]) == (user("Sum a"), [TIDE])
+    lines = map(json.loads, (tmp_path / "x.jsonl").read_text().splitlines())
+    assert [(line["messages"][0], line["tools"]) for line in lines] == [(user("Sum a"), [TIDE])] * 2

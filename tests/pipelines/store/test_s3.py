@@ -14,8 +14,10 @@ from werkzeug.wrappers import Request, Response
 
 from draftline import DraftlineError, RefusedError
 from draftline.pipelines.export.export import export_results
+from draftline.pipelines.export.publish import publish
 from draftline.pipelines.export.status import read_report
 from draftline.pipelines.store.folder import OutputFolder
+from draftline.pipelines.store.locations import Location
 from tests.conftest import FAKE_AWS
 from tests.pipelines.engines import expected_tokens
 
@@ -87,6 +89,9 @@ def test_a_throttled_job_is_complete(bench, s3):
     assert read_report("s3://bucket/out").state == "complete"
     export_results("s3://bucket/out", "s3://bucket/all.jsonl", "jsonl")
     assert [json.loads(line)["id"] for line in s3.get("all.jsonl").splitlines()] == ids
+    for split in ({"test": 0.5}, {}):
+        publish("s3://bucket/out", "s3://bucket/published", format="jsonl", split=split)
+    assert (Location.parse("s3://bucket/published") / "data").names() == ["train-00000-of-00001.parquet"]
     bench.run(**PATHS)
     assert len(bench.loader.read("loads")) == 1
 
