@@ -4,6 +4,7 @@ Each text has a forward pass to itself. In a batch, the padding and the shapes o
 text's neighbours change the last bits of its values, and with them a rank or a verdict.
 """
 
+import abc
 import contextlib
 import importlib.util
 import json
@@ -34,7 +35,7 @@ _MODULES_WITH_WEIGHTS = ("Dense", "LayerNorm", "WeightedLayerPooling")
 _MOST_CHARACTERS_PER_TOKEN = 200  # more than any vocabulary has, so that a huge text need not be tokenised whole
 
 
-class Encoder:
+class Encoder(abc.ABC):
     """What the two kinds of model share. One thread at a time may use it."""
 
     def __init__(self, model: ModelConfig, truncate: bool) -> None:
@@ -63,6 +64,10 @@ class Encoder:
         files = [*self._checkpoint.weight_files, *hub.description_files(self._checkpoint.folder)]
         files += [path for folder in modules for path in sorted(folder.glob("*")) if path.is_file()]
         return f"sha256-{files_digest(files)}"
+
+    @abc.abstractmethod
+    def load(self, device: str) -> None:
+        """Downloads the weights if need be, and loads them. Raises `RefusedError`."""
 
     def _modules(self) -> list[dict[str, str]]:
         """The layers that sentence-transformers stacks: the transformer, then pooling and so on."""

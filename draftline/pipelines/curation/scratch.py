@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,12 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from draftline.console import say
 from draftline.errors import DraftlineError
 from draftline.pipelines.curation.words import Integers
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.locations import Location
 
 _BATCH_ROWS = 1 << 16
+_NEWS_INTERVAL_S = 10
 
 
 class Tasks(Protocol):
@@ -42,7 +45,8 @@ class Piece(NamedTuple):
 
     def read(self) -> pa.Table:
         with self.file.explained("read"):
-            return pa.ipc.open_stream(self.file.fs.cat_file(self.file.path, self.start, self.end)).read_all()
+            data = self.file.fs.cat_file(self.file.path, start=self.start, end=self.end)
+        return pa.ipc.open_stream(data).read_all()
 
 
 Addressed = Iterator[tuple[int, pa.Table]]
@@ -51,8 +55,14 @@ Addressed = Iterator[tuple[int, pa.Table]]
 
 def run_stage(tasks: Tasks, name: str, function: Callable[[int, Any], Any], items: Mapping[int, Any]) -> dict[int, Any]:
     """Call `function(number, item)` for each item. Results are stored as JSON, and a stored one is not made again."""
-    results = tasks.map(partial(_run_once, tasks.scratch / name, function), list(items.items()))
-    return dict(zip(items, results, strict=True))
+    results, announced = {}, time.monotonic()
+    made = tasks.map(partial(_run_once, tasks.scratch / name, function), list(items.items()))
+    for number, result in zip(items, made, strict=True):
+        results[number] = result
+        if time.monotonic() > announced + _NEWS_INTERVAL_S:
+            say(f"Deciding on the whole set: {name}, {len(results):,} of {len(items):,} tasks done")
+            announced = time.monotonic()
+    return results
 
 
 def shuffle(
@@ -76,7 +86,7 @@ def address(table: pa.Table, readers: Integers) -> Addressed:
 
 def query(sql: str, schema: pa.Schema, tables: Iterable[pa.Table], memory_mb: int) -> Iterator[pa.Table]:
     """Stream `tables`, which `sql` calls `given`, through DuckDB. It spills to disk beyond `memory_mb`."""
-    failures: list[DraftlineError] = []
+    failures: list[Exception] = []
 
     def batches() -> Iterator[pa.RecordBatch]:
         try:

@@ -13,7 +13,7 @@ from draftline.pipelines.steps.part import Part
 from draftline.pipelines.steps.values import Text, reads_prompts, source_prompts
 from draftline.prompts.chat.messages import clean_messages
 from draftline.prompts.chat.options import ChatOptions
-from draftline.prompts.conversation import split_conversation
+from draftline.prompts.conversation import whole_conversation
 
 _OF_A_CONVERSATION = ("id", "index", "prompt_messages", "prompt_options", "content", "reasoning", "tool_calls", "turns")
 _NO_CONVERSATION = "the row has no conversation; set the step's text"
@@ -61,9 +61,8 @@ class Classify(EncoderStep[Classifier]):
         def score(number: int) -> Values:
             if (candidate := candidates[number])["prompt_messages"] is None:
                 raise invalid_row(_NO_CONVERSATION)
-            given = json.loads(candidate["prompt_options"] or "{}")
-            prompt, reply = split_conversation(candidate, continues=bool(given.get("continue_final_message")))
-            options = ChatOptions(given.get("tools"), date=self.settings.input.date)
-            return self.encoder.classify_conversation([*prompt, reply], options)
+            tools = json.loads(candidate["prompt_options"] or "{}").get("tools")
+            options = ChatOptions(tools, date=self.settings.input.date)
+            return self.encoder.classify_conversation(whole_conversation(candidate), options)
 
         return score

@@ -1,14 +1,15 @@
 """What the steps that run an encoder, `embed` and `classify`, have in common."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, Literal, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import pyarrow as pa
 from pydantic import field_validator
 
 from draftline.actors.model import Loader
 from draftline.configs import ModelConfig
+from draftline.configs.cluster import ClusterConfig
 from draftline.configs.step import Sql, StepConfig
 from draftline.errors import RefusedError, RowError
 from draftline.pipelines.curation.encoders import Encoder, Values
@@ -19,6 +20,9 @@ from draftline.pipelines.steps.part import Part
 from draftline.pipelines.steps.values import check_prompts
 from draftline.pipelines.store.manifest import Manifest
 
+if TYPE_CHECKING:
+    from draftline.pipelines.config import JobConfig
+
 E = TypeVar("E", bound=Encoder)
 
 FLOATS = pa.list_(pa.float32())
@@ -26,11 +30,12 @@ TRUNCATED = pa.field("text_truncated", pa.bool_())
 
 
 class EncoderConfig(StepConfig):
-    overrides = ("model",)  # the fingerprint has it, pinned
+    overrides = ("model", "cluster")  # the fingerprint has the model, pinned
 
     model: ModelConfig
     text: Sql | None = None
     on_too_long: Literal["error", "truncate"] = "error"
+    cluster: ClusterConfig = ClusterConfig()
 
     @field_validator("model", mode="before")
     @classmethod
@@ -41,6 +46,13 @@ class EncoderConfig(StepConfig):
 class EncoderStep(Step[EncoderConfig], Generic[E]):
     Config = EncoderConfig
     encoder_class: type[E]
+
+    def __init__(self, config: EncoderConfig, job: "JobConfig", earlier: Mapping[str, Step[Any]]) -> None:
+        super().__init__(config, job, earlier)
+        cluster = job.cluster.model_copy(update=config.cluster.model_dump(exclude_unset=True))
+        if cluster.address != job.cluster.address:
+            raise RefusedError("all steps run on one cluster; give cluster.address at the top level")
+        self.settings = self.settings.model_copy(update={"cluster": cluster})
 
     @property
     def model_key(self) -> Hashable:

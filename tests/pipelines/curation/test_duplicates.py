@@ -1,9 +1,11 @@
 import itertools
 import random
 
+import boto3
 import numpy as np
 import pyarrow as pa
 import pytest
+from moto.server import ThreadedMotoServer
 
 from draftline.errors import RefusedError
 from draftline.pipelines.curation.duplicates import find_duplicates
@@ -11,6 +13,7 @@ from draftline.pipelines.curation.matchers import Exact, MinHash
 from draftline.pipelines.curation.neighbours import find_neighbours
 from draftline.pipelines.curation.ranking import rank_rows
 from draftline.pipelines.store import locations
+from tests.conftest import FAKE_AWS
 from tests.pipelines.curation.sets import Killed, Whole, edited, families, jaccard, random_words, shingles
 
 
@@ -39,6 +42,25 @@ def test_minhash_against_brute_force(tmp_path, threshold):
     close = [(a, b) for a, b in itertools.combinations(range(500), 2) if jaccard(sets[a], sets[b]) >= threshold + 0.1]
     assert len(close) > 50
     assert not [(a, b) for a, b in close if found[a] is None and found[b] is None]
+
+
+def test_later_rows_change_no_earlier_verdict(tmp_path):
+    texts = families(7, 300)
+    assert dedup(tmp_path / "all", texts)[:200] == dedup(tmp_path / "first", texts[:200])
+
+
+def test_a_scratch_folder_on_s3(tmp_path, small_blocks, monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        address = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        for name, value in (FAKE_AWS | {"AWS_ENDPOINT_URL_S3": address}).items():
+            monkeypatch.setenv(name, value)
+        boto3.Session().client("s3", endpoint_url=address).create_bucket(Bucket="curation")
+        texts = families(8, 120)
+        assert dedup("s3://curation/scratch", texts) == dedup(tmp_path, texts) != [None] * 120
+    finally:
+        server.stop()
 
 
 def test_pairs_are_found_in_a_crowd_made_from_one_template(tmp_path):
@@ -119,10 +141,10 @@ def test_verdicts_are_the_same_for_any_parts_and_after_20_kills(tmp_path, small_
     expected = Whole(tmp_path / "whole", 250, **columns).decide(*decision)
 
     # An attempt dies just before it would publish one of 20 files, chosen from those that a whole run writes.
-    Whole(tmp_path / "listed", 5, **columns).decide(*decision)
+    Whole(tmp_path / "listed", 13, **columns).decide(*decision)
     files = sorted(path.relative_to(tmp_path / "listed") for path in (tmp_path / "listed").rglob("*") if path.is_file())
     fatal = {tmp_path / "killed" / file for file in rng.sample(files, 20)}
-    whole, draft = Whole(tmp_path / "killed", 5, **columns), locations._local_draft
+    whole, draft = Whole(tmp_path / "killed", 13, **columns), locations._local_draft
 
     def dying_draft(target, *arguments, **keywords):
         if target in fatal:
