@@ -1,7 +1,6 @@
 """Engines that call tools: one that plays a script, and a random model that a grammar holds to calls and answers."""
 
 import json
-import re
 from dataclasses import dataclass, field, replace
 
 from draftline.actors.model import Loader
@@ -85,18 +84,19 @@ class Guided(Loader):
     engines: list = field(default_factory=list)
 
     def engine(self, settings):
-        self.engines.append(GuidedEngine(super().engine(settings)))
+        self.engines.append(GuidedEngine(super().engine(settings), self.checkpoint(settings).tokenizer))
         return self.engines[-1]
 
 
 class GuidedEngine:
-    _REPLY = re.escape(call("add", a=1, b=2)).replace("1", "[1-9]").replace("2", "[1-9]") + "|[a-b]{3}"
-
-    def __init__(self, engine):
+    def __init__(self, engine, tokenizer):
         self._engine, self._given, self.last_stats = engine, {}, {}
+        opening, closing = tokenizer.convert_tokens_to_ids(["<tool_call>", "</tool_call>"])
+        body = r'\n\{"name": "add", "arguments": \{"a": [1-9], "b": [1-9]\}\}\n'
+        self._grammar = f"start: <[{opening}]> /{body}/ <[{closing}]> | /@[ab]{{2}}/"
 
     def add(self, request):
-        guided = replace(request, decoding=request.decoding.model_copy(update={"regex": self._REPLY}))
+        guided = replace(request, decoding=request.decoding.with_tool_grammar(self._grammar))
         self._given[guided] = request
         self._engine.add(guided)
 
