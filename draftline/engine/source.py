@@ -92,6 +92,9 @@ class LocalSource:
         return stored.prompt_token_ids == request.prompt_token_ids
 
     def can_copy(self, stored: Candidate, drawn_with: DecodingConfig, request: Request) -> bool:
+        if stored.turns:  # `max_tokens` holds for each turn of a run of tools
+            gained = request.decoding.max_tokens - drawn_with.max_tokens
+            return gained == 0 or (gained > 0 and stored.finish_reason != "length")
         room = min(request.decoding.max_tokens, self.checkpoint.max_length - len(request.prompt_token_ids))
         return len(stored.token_ids) == room or (len(stored.token_ids) < room and stored.finish_reason == "stop")
 

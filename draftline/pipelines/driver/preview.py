@@ -90,6 +90,9 @@ def _prompts(step: Generate, encoded: Sequence[Request | Result], total: int, mo
         yield f"warning: no prompt to show, given stand-in replies ({failures[0] if failures else 'no rows'})"
     if requests and not step.depth:
         yield from (_request_counts if step.account else _token_counts)(requests, len(encoded), total)
+    if step.config.call_tools:
+        turns = f"up to {step.config.max_turns} turns; any counts above are for one turn"
+        yield f"Tools    {', '.join(step.config.call_tools)} ({turns})"
     if failures and not step.path:
         yield f"Errors   {len(failures):,} of the first {len(encoded):,} rows would be error rows, such as"
         yield from (f"         {failure}" for failure in failures[:_ROWS_SHOWN])

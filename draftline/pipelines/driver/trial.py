@@ -21,6 +21,7 @@ from draftline.pipelines.store.folder import OutputFolder
 from draftline.pipelines.store.locations import Location
 
 _CHARACTERS_SHOWN = 2000
+_OF_A_REPLY = ("reasoning", "content", "tool_calls", "finish_reason", "score")
 
 
 def try_job(executor: Executor, config: JobConfig, options: Options, *, as_json: bool = False) -> None:
@@ -60,7 +61,10 @@ def _described(step: Step[Any], rows: list[dict[str, Any]], executor: Executor) 
             yield _field("prompt", _prompt(step, row, executor))
         verdict = "kept" if row["kept"] else f"dropped: {row['drop_reason']}"
         yield f"  {row['id']} [{row['index']}] {verdict}"
-        shown = ("reasoning", "content", "tool_calls", "finish_reason", "score") if isinstance(step, Generate) else ()
+        shown: tuple[str, ...] = _OF_A_REPLY if isinstance(step, Generate) else ()
+        if shown and row["turns"]:
+            yield from (_field(turn["role"], _said(turn)) for turn in json.loads(row["turns"]))
+            shown = ("finish_reason", "score")
         for name in (*shown, *step.own_columns.names, "error_message"):
             if row[name] is not None or name in step.own_columns.names:
                 yield _field(name, row[name])
@@ -72,6 +76,14 @@ def _prompt(step: Generate, row: dict[str, Any], executor: Executor) -> str:
     if step.account:
         return str(json.loads(row["prompt_options"])["prompt"])
     return str(executor.loader.checkpoint(step.settings).tokenizer.decode(row["prompt_token_ids"]))
+
+
+def _said(turn: dict[str, Any]) -> str:
+    """One message of a run of tools, with its reasoning and its calls."""
+    functions = [call["function"] for call in turn.get("tool_calls", ())]
+    calls = [f"{each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
+    thought = turn.get("reasoning_content") and f"(reasoning) {turn['reasoning_content']}"
+    return "\n".join(filter(None, [thought, turn["content"], *calls]))
 
 
 def _field(name: str, value: Any) -> str:

@@ -137,10 +137,6 @@ class StoredCandidates:
             self.misses[miss] += 0 in indices
             return {}
         drawn_with = self._settings[row.id][1]
-        if any(each.turns for each in found.values()):  # `max_tokens` holds for each turn of a run of tools
-            gained = decoding.max_tokens - drawn_with.max_tokens
-            finished = {index: each for index, each in found.items() if each.finish_reason != "length"}
-            return found if gained == 0 else finished if gained > 0 else {}
         if decoding.strategy == "sample":
             return {index: each for index, each in found.items() if self._source.can_copy(each, drawn_with, request)}
         if decoding.strategy == "beam":

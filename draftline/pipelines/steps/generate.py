@@ -32,9 +32,10 @@ from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.part import Part
 from draftline.pipelines.store.manifest import Manifest, section_changes
 from draftline.pipelines.tools.checks import TOOL_TIMEOUT, check_template, check_tool_keys
+from draftline.pipelines.tools.local_turns import LocalTurns
 from draftline.pipelines.tools.loop import ToolLoop
+from draftline.pipelines.tools.remote_turns import RemoteTurns
 from draftline.pipelines.tools.toolbox import Toolbox
-from draftline.pipelines.tools.turns import Turns
 from draftline.prompts.layouts import final_assistant_refusal
 from draftline.prompts.rows import Encoder, Row
 
@@ -171,12 +172,13 @@ class Generate(Step[GenerateConfig]):
             return [self.toolbox.offered_to(row, runs_calls=bool(self.config.call_tools)) for row in rows]
         return rows
 
-    def tool_loop(self, source: ModelSource) -> ToolLoop | None:
+    def tool_loop(self, source: ModelSource, journal: Journal | None) -> ToolLoop | None:
         if not (self.toolbox and self.config.call_tools):
             return None
-        if "_turns" not in vars(self):
-            assert isinstance(source, LocalSource)
-            self._turns = Turns(source.checkpoint, self.settings.input)
+        if not isinstance(source, LocalSource):
+            return ToolLoop(self.toolbox, RemoteTurns(self.encoder(source, journal)), self.config.max_turns)
+        if "_turns" not in vars(self):  # making it tries out the chat template
+            self._turns = LocalTurns(source.checkpoint, self.settings.input)
         return ToolLoop(self.toolbox, self._turns, self.config.max_turns)
 
     def encoder(self, source: ModelSource, journal: Journal | None = None) -> Encoder:

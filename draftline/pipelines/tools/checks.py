@@ -49,9 +49,9 @@ def check_template(encoder: Encoder, toolbox: Toolbox) -> None:
 
 
 def tool_changes(old: Manifest, new: Manifest) -> Iterator[str]:
-    """Why a stored tool's result may not be the one that the call would give now."""
+    """Why a stored run of tools may go otherwise now, though its first turn would not."""
     before, now = _identity(old), _identity(new)
-    for key in ("call_tools", "max_turns", TOOL_TIMEOUT):
+    for key in ("call_tools", "max_turns", TOOL_TIMEOUT, "input.special_tokens"):
         yield from changed(key, before.get(key), now.get(key))
     if before.get(FUNCTIONS) != now.get(FUNCTIONS):
         yield "the functions that its tools ran have changed"
@@ -62,4 +62,5 @@ def _identity(manifest: Manifest) -> dict[str, Any]:
     if not step.get("call_tools"):
         return {}
     runs_own_code = not set(step["call_tools"]) <= BUILT_IN.keys()
-    return step | manifest.fingerprint | ({} if runs_own_code else {FUNCTIONS: None})
+    encoding = {"input.special_tokens": manifest.input.special_tokens}
+    return step | encoding | manifest.fingerprint | ({} if runs_own_code else {FUNCTIONS: None})

@@ -16,7 +16,7 @@ def joined(
     """`unanswered` says why the last reply's calls got no results, if it has calls that got none."""
     last = replies[-1]
     values: dict[str, Any] = vars(last) | {
-        "turns": json.dumps(turns, ensure_ascii=False),
+        "turns": json.dumps(turns, ensure_ascii=False).encode(errors="backslashreplace").decode(),  # lone surrogates
         "tool_calls": [call for reply in replies for call in reply.tool_calls or ()] or None,
     }
     if unanswered:

@@ -1,11 +1,19 @@
 """`call_tools` in whole jobs, on an engine that plays scripts."""
 
+import contextlib
 import json
+from unittest import mock
 
 import pytest
 import transformers
 
-from draftline.errors import RefusedError, RowError
+from draftline.actors.ledger import Ledger
+from draftline.errors import DraftlineError, RefusedError, RowError
+from draftline.pipelines.driver.executors import LocalExecutor
+from draftline.pipelines.driver.preview import preview_job
+from draftline.pipelines.driver.run import Options
+from draftline.pipelines.driver.trial import try_job
+from draftline.pipelines.export.export import export_results
 from tests.chat_models import KINDS, TEMPLATE
 from tests.pipelines.tools.players import ANSWER, Scripts, call
 
@@ -263,3 +271,43 @@ def test_what_could_run_no_tool_is_refused(bench, play, talker, step, template, 
     with pytest.raises(RefusedError, match=message):
         play({"a": []}, step, loader=loader)
     assert not loader.asked
+
+
+def test_a_row_whose_later_turn_kills_the_engine_is_found_and_set_aside(bench, play):
+    """One ledger outlasts the workers here, as the driver's does when Ray restarts them."""
+
+    def fatal(request):
+        raise RuntimeError("a fault in a kernel")
+
+    ledger = Ledger(1)
+    with mock.patch("draftline.pipelines.driver.executors.Ledger", lambda *_: ledger):
+        for _ in range(8):
+            with contextlib.suppress(DraftlineError):
+                rows = play({"a": [SUM], "b": [SUM, fatal], "c": [SUM, SUM]})
+                break
+    assert [(row["error_code"], row["content"]) for row in rows] == [
+        (None, ANSWER),
+        ("engine_crash", None),
+        (None, ANSWER),
+    ]
+
+
+def test_try_and_the_dry_run_show_the_tools(bench, functions_file, talker, capsys):
+    bench.model = talker()
+    bench.write("rows.jsonl", [{"id": "a", "prompt": "Add."}])
+    config, options = bench.config(steps=[{"name": "act", "call_tools": "add"}]), Options(functions=[functions_file])
+    preview_job(config, options)
+    assert '"description": "Adds two numbers."' in capsys.readouterr().out
+    try_job(LocalExecutor(Scripts({"a": [SUM]})), config, options)
+    shown = [line.strip() for line in capsys.readouterr().out.splitlines()]
+    assert shown[-5:-2] == ['assistant: add({"a": 2, "b": 3})', "tool: 5", f"assistant: {ANSWER}"]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, NO_CALLS], ids=["calls", "no calls"])
+def test_the_export_renders_to_what_the_model_saw(bench, play, talker, template):
+    bench.model = talker(template)
+    [row] = play({"a": [f"<think>Add.</think>{SUM}", SUM]})
+    export_results(str(bench.output), str(bench.folder / "lines.jsonl"), "messages")
+    line = json.loads((bench.folder / "lines.jsonl").read_text())
+    assert [turn["role"] for turn in line["messages"]] == ["user", *["assistant", "tool"] * 2, "assistant"]
+    check_rendering(bench.model, row | {"turns": line["messages"][1:], "prompt_options": json.dumps(line)})
