@@ -29,8 +29,6 @@ _LEAN_ENVIRONMENT = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
     "RAY_raylet_report_resources_period_milliseconds": "500",
-    "AUTOSCALER_UPDATE_INTERVAL_S": "600",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",
 }
 _CONNECT_TIMEOUT_S = 10
 
@@ -44,18 +42,22 @@ def ray_session(address: str | None = None, **private_options: Any) -> Iterator[
     if ray.is_initialized():
         yield
         return
-    address = address or os.environ.get("RAY_ADDRESS")
     with contextlib.ExitStack() as stack:
         stack.enter_context(ray_internals.stdout_kept_for_results())
         stack.callback(ray.shutdown)
-        if address in (None, "local"):
+        if would_start_ray(address):
             lean = {name: value for name, value in _LEAN_ENVIRONMENT.items() if name not in os.environ}
             stack.enter_context(environment(lean | _PRIVATE_ENVIRONMENT))
             stack.enter_context(ray_internals.on_loopback())
             _start_private(private_options)
         else:
-            _connect(str(address))
+            _connect(address or os.environ["RAY_ADDRESS"])
         yield
+
+
+def would_start_ray(address: str | None) -> bool:
+    """Whether `ray_session` would start a private Ray."""
+    return not ray.is_initialized() and (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
 
 
 @contextlib.contextmanager
@@ -99,7 +101,7 @@ def _init(address: str, **options: Any) -> None:
 
 def _start_private(options: dict[str, Any]) -> None:
     try:
-        with ray_internals.without_api_server():
+        with ray_internals.without_api_server(), ray_internals.without_monitors():
             _init("local", include_dashboard=False, **options)
     except Exception as error:  # Ray raises a bare Exception when its processes are slow to start
         remedy = "on a busy machine, run the same command again"

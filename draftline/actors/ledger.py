@@ -82,6 +82,7 @@ class Ledger(Meter):
         super().__init__(paid_tokens)
         self._actors, self._context_length = actors, context_length
         self._histories: dict[str, History] = {}
+        self._claims: dict[int, int] = {}
         self._reports: dict[str, tuple[float, Effort, Tallies]] = {}
         self._starts: Counter[str] = Counter()
         self._unfinished_loads = self._fruitless_starts = 0
@@ -120,6 +121,12 @@ class Ledger(Meter):
         self._cause = cause
         for batch in batches:
             self._history(batch).cause = cause
+
+    def claim(self, ticket: int, limit: int | None) -> int | None:
+        """The position of the ticket's unit, which it keeps if its worker dies. None if that would reach `limit`."""
+        if ticket not in self._claims and (limit is None or len(self._claims) < limit):
+            self._claims[ticket] = len(self._claims)
+        return self._claims.get(ticket)
 
     def begin(self, batch: str) -> History:
         history = self._history(batch)

@@ -102,6 +102,12 @@ class Model:
             self._changed.notify_all()
         return [batch.results[position] for position in range(len(batch.requests))]
 
+    @property
+    def is_full(self) -> bool:
+        """Whether a further request would have to wait for a place in the engine's batch."""
+        is_waiting = self.engine and self.engine.stats().get("waiting_requests")
+        return bool(is_waiting) or self._backlog >= self._settings.engine.max_sequences
+
     def effort(self) -> Effort:
         stats = self.engine.stats() if self.engine else {}
         tokens = stats.get("generated_tokens") or stats.get("prompt_tokens", 0)  # scoring generates none

@@ -52,13 +52,14 @@ class Pool:
         return f"Workers  {self.actors}, each with {device}{later}"
 
 
-def plan_pool(config: Sections, actors: int | None = None) -> Pool:
+def plan_pool(config: Sections, actors: int | None = None, private_node: Resources | None = None) -> Pool:
     """Resolve the `cluster` section against the nodes that are up. `actors` stands in for `cluster.actors`.
 
     Only a Ray that this process started can be too small: Ray does not tell a driver how large any other may grow.
+    With `private_node`, the plan is for such a Ray before it starts.
     """
-    nodes = [entry["Resources"] for entry in ray.nodes() if entry["Alive"]]
-    may_grow, wanted = not started_by_this_process(), config.cluster
+    nodes = [private_node] if private_node else [entry["Resources"] for entry in ray.nodes() if entry["Alive"]]
+    may_grow, wanted = not (private_node or started_by_this_process()), config.cluster
     gpus = gpus_per_actor(config, any(node.get("GPU") for node in nodes))
     # A head with no CPUs is the mark of an autoscaler, which adds nodes only for what actors reserve.
     scales_by_cpu = may_grow and not gpus and not any(_HEAD in node and node.get("CPU") for node in nodes)

@@ -6,12 +6,18 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ray._private import node, ray_constants, worker
+from ray._private import node, ray_constants, utils, worker
+from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
 
 def started_by_this_process() -> bool:
     """Whether `ray.init` made the connected cluster, which therefore cannot grow. No public call says so."""
     return worker._global_node is not None and bool(worker._global_node.is_head())
+
+
+def private_resources() -> dict[str, float]:
+    """What a Ray that was started here would offer. Publicly, only a running one tells."""
+    return dict(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
 
 
 @contextlib.contextmanager
@@ -25,6 +31,20 @@ def on_loopback() -> Iterator[None]:
 def without_api_server() -> Iterator[None]:
     """Even with no dashboard and no usage reports, it asks cloud metadata addresses for the provider's name."""
     with _replaced(node.Node, "start_api_server", lambda *args, **kwargs: None):
+        yield
+
+
+@contextlib.contextmanager
+def without_monitors() -> Iterator[None]:
+    """A private Ray has no autoscaler, relays no logs and serves no metrics, yet would spend seconds on starting them.
+
+    `ray.init` has no switch for these. Its agent leaves out the metrics when the dashboard's libraries are missing.
+    """
+    with (
+        _replaced(node.Node, "start_monitor", lambda self: None),
+        _replaced(node.Node, "start_log_monitor", lambda self: None),
+        _replaced(utils, "get_dashboard_dependency_error", ImportError),
+    ):
         yield
 
 

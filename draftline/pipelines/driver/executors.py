@@ -4,16 +4,19 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from draftline.actors.ledger import Activity, Ledger
 from draftline.actors.model import Loader
 from draftline.actors.notices import forwarding_notices
-from draftline.configs import Sections
+from draftline.configs import Sections, Settings
 from draftline.engine.backends import Hardware
+from draftline.errors import DraftlineError
+from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.driver.worker import Outcome, Stage, Worker
 from draftline.pipelines.input.source import Unit
 
+IN_THIS_PROCESS = "Workers  this process"
 # A part waits for its slowest row. With this many rows in reach for each slot of the batch, the engine stays
 # full even if only one row in so many is long.
 _ROWS_IN_REACH_PER_SEQUENCE = 32
@@ -27,6 +30,8 @@ class Placement(NamedTuple):
     workers: int
     hardware: Hardware
     description: str
+    is_dispensable: bool = False
+    """Whether it is one worker on this machine that has yet to start, so that small work is done sooner without it."""
 
 
 class Running(NamedTuple):
@@ -59,7 +64,7 @@ class LocalExecutor:
         self.loader = loader or Loader()
 
     def place(self, settings: Sections) -> Placement:
-        return Placement(1, Hardware.here(settings), "Workers  this process")
+        return Placement(1, Hardware.here(settings), IN_THIS_PROCESS)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
         return map(function, items)
@@ -81,6 +86,19 @@ class LocalExecutor:
                 yield Running((future.result() for future in as_completed(pending)), ledger.activity)
             finally:
                 threads.shutdown(wait=False, cancel_futures=True)
+
+
+class WithoutEngine(Loader):
+    """For the driver to copy what it can. A unit that needs the model fails, and is left to a worker."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def checkpoint(self, settings: Settings) -> Checkpoint:
+        return self._loader.checkpoint(settings)
+
+    def engine(self, settings: Settings) -> NoReturn:
+        raise DraftlineError("the driver loads no model")
 
 
 def parts_at_once(stage: Stage, units: Sequence[Unit]) -> int:

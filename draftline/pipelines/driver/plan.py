@@ -1,7 +1,7 @@
 """Planning: from a job's settings to its steps and their manifests, for a run, a dry run and a resume alike."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -131,6 +131,19 @@ class Job:
             key: max([getattr(each, key) for each in decodings], default=0) for key in ("max_tokens", "top_logprobs")
         }
         return DecodingConfig().model_copy(update=most | {"n": max(written)})
+
+
+def stages_of(steps: Sequence[Step[Any]]) -> Iterator[list[Step[Any]]]:
+    """Runs of steps that share at most one model. A step over the whole set starts a new one, to wait for its rows."""
+    stage: list[Step[Any]] = []
+    for step in steps:
+        other_model = step.model_key and any(each.model_key not in (None, step.model_key) for each in stage)
+        if stage and (step.whole_set or other_model):
+            yield stage
+            stage = []
+        stage.append(step)
+    if stage:
+        yield stage
 
 
 def placed_by(step: Step[Any]) -> Sections:

@@ -123,7 +123,9 @@ class JobProgress:
 
     def _describe(self) -> str:
         rows, activity = f"{int(self._shown):,}/{self._total:,} rows", self._activity
-        if activity is None or not activity.started:
+        if activity is None:
+            return f"{rows}, starting"
+        if not activity.started:
             return f"{rows}, waiting for a worker to start"
         if activity.loading:
             return f"{rows}, waiting for the model to load"

@@ -1,4 +1,4 @@
-"""Running steps on a pool of actors through Ray Data. A block only names units; its actor reads and writes them."""
+"""Running steps on a pool of actors through Ray Data. A block holds only tickets, each good for one unit."""
 
 import contextlib
 import logging
@@ -9,17 +9,17 @@ from typing import Any
 
 import pyarrow as pa
 import ray
-import ray.data
 
-from draftline.actors.cluster import ray_session
+from draftline.actors.cluster import ray_session, would_start_ray
 from draftline.actors.ledger import Activity
 from draftline.actors.model import Loader
-from draftline.actors.pool import Pool, await_pool
-from draftline.actors.ray_internals import stoppable_blocks
+from draftline.actors.pool import Pool, await_pool, plan_pool
+from draftline.actors.ray_internals import private_resources, stoppable_blocks
 from draftline.actors.remote_ledger import RemoteLedger
 from draftline.configs import Sections
 from draftline.console import last_line, say
 from draftline.errors import DraftlineError
+from draftline.pipelines.driver.claims import Claims
 from draftline.pipelines.driver.executors import Placement, Running, parts_at_once
 from draftline.pipelines.driver.worker import Outcome, Stage, Worker
 from draftline.pipelines.input.source import Unit
@@ -38,10 +38,11 @@ class RayExecutor(contextlib.ExitStack):
         super().__init__()
         self.loader, self._address = loader or Loader(), address
         self._warned: set[str] = set()
+        self._private_node = private_resources() if would_start_ray(address) else None
 
     def place(self, settings: Sections) -> Placement:
         pool = self._pool(settings)
-        return Placement(pool.actors, pool.hardware, pool.describe())
+        return Placement(pool.actors, pool.hardware, pool.describe(), bool(self._private_node) and pool.actors == 1)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
         width, node = self.map_width(), ray.get_runtime_context().get_node_id()
@@ -72,14 +73,20 @@ class RayExecutor(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def running(self, stage: Stage, units: Sequence[Unit]) -> Iterator[Running]:
+        self.enter_context(ray_session(self._address))
         pool, calls = self._pool(stage.settings), parts_at_once(stage, units)
         size = max(1, len(units) // max(_ENOUGH_BLOCKS, _BLOCKS_PER_CALL * pool.actors * calls))
-        groups = [[unit._asdict() for unit in units[start : start + size]] for start in range(0, len(units), size)]
+        blocks = math.ceil(len(units) / size)
+        calls = min(calls, math.ceil(blocks / pool.actors))
+        blocks += (pool.actors - 1) * calls  # spare tickets, so that an actor with room has some whatever others hold
+        tickets = [pa.table({"ticket": range(block * size, (block + 1) * size)}) for block in range(blocks)]
         ledger = RemoteLedger(pool.actors, stage.context_length, stage.paid_tokens)
+        from ray.data import from_blocks  # a slow import, during which Ray's first processes start
+
         with contextlib.ExitStack() as stack:
             stack.callback(ray.kill, ledger.actor)
             stack.enter_context(_silenced("ray.data"))
-            dataset = ray.data.from_blocks([pa.Table.from_pylist(group) for group in groups])
+            dataset = from_blocks(tickets)
             context = dataset.context
             context.enable_progress_bars = context.print_on_execution_start = False
             context.execution_options.preserve_order = False
@@ -90,14 +97,17 @@ class RayExecutor(contextlib.ExitStack):
             dataset = dataset.map_batches(
                 StepActor,
                 batch_size=1,  # one unit, so that each is reported as soon as it is done
-                fn_constructor_args=(stage, ledger),
-                **actor_pool(pool, min(calls, math.ceil(len(groups) / pool.actors))),
+                fn_constructor_args=(stage, ledger, units, pool.actors),
+                **actor_pool(pool, calls),
             )
             yield Running(_outcomes(stack.enter_context(stoppable_blocks(dataset))), _Watcher(ledger))
 
     def _pool(self, settings: Sections) -> Pool:
-        self.enter_context(ray_session(self._address))
-        pool = await_pool(settings)
+        if self._private_node:
+            pool = plan_pool(settings, private_node=self._private_node)
+        else:
+            self.enter_context(ray_session(self._address))
+            pool = await_pool(settings)
         for warning in set(pool.warnings) - self._warned:  # now, since a pinned device no longer shows the cause
             say(f"warning: {warning}")
         self._warned.update(pool.warnings)
@@ -105,13 +115,17 @@ class RayExecutor(contextlib.ExitStack):
 
 
 class StepActor:
-    def __init__(self, stage: Stage, ledger: RemoteLedger) -> None:
+    def __init__(self, stage: Stage, ledger: RemoteLedger, units: Sequence[Unit], actors: int) -> None:
         self._worker = Worker(stage, ledger.join)
+        self._claims = Claims(units, actors, ledger.claim, self._worker.backlog)
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        outcomes = [self._worker.write(Unit(**fields)) for fields in block.to_pylist()]
+        outcomes = []
+        for ticket in block["ticket"].to_pylist():
+            with self._claims.redeemed(ticket) as unit:
+                outcomes += [self._worker.write(unit).model_dump_json(exclude_defaults=True)] if unit else []
         pa.default_memory_pool().release_unused()  # each of Ray's many threads would keep what its last part took
-        return pa.table({"outcome": [outcome.model_dump_json(exclude_defaults=True) for outcome in outcomes]})
+        return pa.table({"outcome": pa.array(outcomes, pa.string())})
 
 
 def actor_pool(pool: Pool, calls: int) -> dict[str, Any]:
@@ -119,7 +133,9 @@ def actor_pool(pool: Pool, calls: int) -> dict[str, Any]:
 
     The caller adds `batch_size`, without which Ray refuses actors that have GPUs.
     """
-    compute = ray.data.ActorPoolStrategy(
+    from ray.data import ActorPoolStrategy
+
+    compute = ActorPoolStrategy(
         size=pool.actors,
         max_concurrent_calls_per_actor=calls,
         max_tasks_in_flight_per_actor=calls,
@@ -153,7 +169,7 @@ def _apply(function: Callable[[Any], Any], item: Any) -> Any:
 def _outcomes(blocks: Iterator[Any]) -> Iterator[Outcome]:
     try:
         for block in blocks:
-            yield from map(Outcome.model_validate_json, ray.get(block)["outcome"].to_pylist())
+            yield from (Outcome.model_validate_json(row["outcome"]) for row in ray.get(block).to_pylist())
     except ray.exceptions.RayError as error:
         raise DraftlineError(f"Ray stopped the job ({last_line(error)}); run the same command to resume") from error
 

@@ -3,16 +3,16 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from draftline.console import say, show
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.config import JobConfig
 from draftline.pipelines.driver.error_watch import ErrorWatch
-from draftline.pipelines.driver.executors import Executor
-from draftline.pipelines.driver.plan import Job, placed_by
+from draftline.pipelines.driver.executors import IN_THIS_PROCESS, Executor, LocalExecutor, Placement, WithoutEngine
+from draftline.pipelines.driver.plan import Job, placed_by, stages_of
 from draftline.pipelines.driver.progress import JobProgress
 from draftline.pipelines.driver.resume import migrated, refuse_other_sampler
 from draftline.pipelines.driver.summary import closing_lines
@@ -32,6 +32,9 @@ from draftline.pipelines.store.parts import FORMAT_VERSION
 
 PathLike = str | os.PathLike[str]
 _MOST_WARNINGS = 50
+_SMALL_JOB_ROWS = (
+    5000  # with no model to load, the driver is done with so many in the time that a worker takes to start
+)
 
 
 def run_job(
@@ -119,7 +122,7 @@ class Run:
     def write_parts(self) -> None:
         if not self._to_write:
             say("Nothing to do: every row is already done.")
-        for steps in _stages(self._steps_to_run):
+        for steps in stages_of(self._steps_to_run):
             try:
                 self._run_stage(steps)
             except RefusedError:
@@ -206,53 +209,41 @@ class Run:
 
     def _run_stage(self, steps: Sequence[Step[Any]]) -> None:
         units = sorted(set().union(*(self._to_write[step.name] for step in steps)))
-        inventories = {step.name: self.inventories[step.name] for step in steps}
-        stage = self._stage(steps, len(units))
-        for name, inventory in inventories.items():
-            while inventory.damaged:
-                part = self.output.step(name).location / inventory.damaged.pop().part_name
-                say(f"warning: {part} is damaged, so it is written again")
-                part.remove()
-            for unit in units:
-                inventory.done.pop(unit, None)
-            inventory.missing = units
-        watches = [self._watch(step) for step in steps]
-        with (
-            self._executor.running(stage, units) as running,
-            JobProgress(
-                stage, inventories, running.activity, self._store_warning, advise=self._is_new and self._advise
-            ) as progress,
-        ):
-            for outcome in running.outcomes:
-                outcome.check()
-                progress.add(outcome)
-                for inventory, watch, footer in zip(inventories.values(), watches, outcome.footers, strict=True):
-                    inventory.done[outcome.unit] = footer
-                    watch.check_so_far()
-        for inventory in inventories.values():
-            inventory.missing = [unit for unit in units if unit not in inventory.done]
-            if inventory.missing:
-                raise DraftlineError("the job stopped before its last part; run the same command to resume")
-
-    def _stage(self, steps: Sequence[Step[Any]], parts: int) -> Stage:
-        """Announces the steps, and has one that needs the whole set decide."""
         lead = next((step for step in steps if step.model_key), steps[0])
         placement = self._executor.place(placed_by(lead))
+        starts_here = (
+            placement.is_dispensable
+            and self._reader.plan.rows_total <= _SMALL_JOB_ROWS
+            and all(self._old_jobs.get(step.name) for step in steps if step.model_key)
+        )
         say(
             *([f"Steps    {', '.join(step.name for step in steps)}"] if lead.name else []),
             *lead.describe(),
             *(self.job.input.describe(self._reader.plan) if self.job.steps[0] in steps else []),
-            placement.description,
-            *([] if self._is_new else [f"Resuming with {parts:,} part(s) to run"]),
+            IN_THIS_PROCESS if starts_here else placement.description,
+            *([] if self._is_new else [f"Resuming with {len(units):,} part(s) to run"]),
         )
+        executor = LocalExecutor(WithoutEngine(self._executor.loader)) if starts_here else self._executor
+        stage = self._stage(steps, lead, placement, executor)
+        for step in steps:
+            self._reopen(step, units)
+        if starts_here and isinstance(lead, Generate) and not lead.settings.model.api:
+            if not (units := self._write(executor, stage, units, may_fail=True)):
+                return
+            say(f"Not all can be copied, so {len(units):,} part(s) go to a worker", placement.description)
+            executor, stage = self._executor, replace(stage, loader=self._executor.loader)
+        if self._write(executor, stage, units):
+            raise DraftlineError("the job stopped before its last part; run the same command to resume")
+
+    def _stage(self, steps: Sequence[Step[Any]], lead: Step[Any], placement: Placement, executor: Executor) -> Stage:
         footers = (footer for step in steps for footer in self.inventories[step.name].done.values())
         return Stage(
-            tasks=[self._task(step) for step in steps],
+            tasks=[self._task(step, executor) for step in steps],
             settings=placed_by(lead),
             device="cuda" if placement.hardware.gpu else "cpu",
             output=self.output,
             reader=self._reader,
-            loader=self._executor.loader,
+            loader=executor.loader,
             retry=self._retry,
             context_length=next((footer.context_length for footer in footers if footer.context_length), None),
             paid_tokens=self._paid_tokens(lead),
@@ -265,14 +256,45 @@ class Run:
         alike = [each for each in self.job.steps if isinstance(each, Generate) and each.account == step.account]
         return paid_tokens(self.output.staging, [self.output.step(each.name) for each in alike])
 
-    def _task(self, step: Step[Any]) -> Task:
+    def _task(self, step: Step[Any], executor: Executor) -> Task:
+        """A step that needs the whole set makes its decisions here."""
         if not step.whole_set:
             return Task(step, self.output.staging, old=self._old_jobs.get(step.name))
         units, sources = list(self._reader.plan.units()), self.output.step(step.name).manifest.sources
         digest = parent_digest([self.inventories[name] for name in sources], units)
-        scratch, executor = self.output.staging / f"{step.name}-{digest}", self._executor
+        scratch = self.output.staging / f"{step.name}-{digest}"
         step.prepare(WholeSet(units, self.output, self._reader, scratch, executor.map_width(), executor.map))
         return Task(step, scratch, digest)
+
+    def _reopen(self, step: Step[Any], units: Sequence[Unit]) -> None:
+        """Counts these units as not done, and removes the step's damaged parts."""
+        inventory = self.inventories[step.name]
+        while inventory.damaged:
+            part = self.output.step(step.name).location / inventory.damaged.pop().part_name
+            say(f"warning: {part} is damaged, so it is written again")
+            part.remove()
+        for unit in units:
+            inventory.done.pop(unit, None)
+
+    def _write(self, executor: Executor, stage: Stage, units: Sequence[Unit], *, may_fail: bool = False) -> list[Unit]:
+        """Returns the units that are still not done."""
+        inventories = {task.step.name: self.inventories[task.step.name] for task in stage.tasks}
+        watches, advise = [self._watch(task.step) for task in stage.tasks], self._is_new and self._advise
+        with (
+            executor.running(stage, units) as running,
+            JobProgress(stage, inventories, running.activity, self._store_warning, advise=advise) as progress,
+        ):
+            for outcome in running.outcomes:
+                if outcome.failure and may_fail:
+                    continue
+                outcome.check()
+                progress.add(outcome)
+                for inventory, watch, footer in zip(inventories.values(), watches, outcome.footers, strict=True):
+                    inventory.done[outcome.unit] = footer
+                    watch.check_so_far()
+        for inventory in inventories.values():
+            inventory.missing = [unit for unit in units if unit not in inventory.done]
+        return inventory.missing
 
     def _watch(self, step: Step[Any]) -> ErrorWatch:
         return ErrorWatch(self.output.step(step.name), self.inventories[step.name], self._allowed_errors)
@@ -299,16 +321,3 @@ def _old_output(reuse: PathLike, location: Location) -> JobOutput:
     if old.location == location:
         raise RefusedError("--reuse names this job's own folder; give the new job another --output")
     return JobOutput(step.location, (step,)) if step else old
-
-
-def _stages(steps: Sequence[Step[Any]]) -> Iterator[list[Step[Any]]]:
-    """Runs of steps that share at most one model. A step over the whole set starts a new one, to wait for its rows."""
-    stage: list[Step[Any]] = []
-    for step in steps:
-        other_model = step.model_key and any(each.model_key not in (None, step.model_key) for each in stage)
-        if stage and (step.whole_set or other_model):
-            yield stage
-            stage = []
-        stage.append(step)
-    if stage:
-        yield stage

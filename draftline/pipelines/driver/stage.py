@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+import ray.data
 
 from draftline.actors.model import Batch, Loader, Model
 from draftline.actors.pool import await_pool, plan_pool

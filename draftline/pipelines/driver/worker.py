@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +104,12 @@ class Worker:
         finally:
             for task in self._stage.tasks:
                 self._tallies.pop((task.step.name, unit.number), None)
+
+    def backlog(self, in_hand: Collection[Unit]) -> int:
+        """How many of these units have yet to reach the engine, and one more if that is full."""
+        generating = [task.step.name for task in self._stage.tasks if self._model and task.step.model_key]
+        begun = {number for (name, number), tally in self._tallies.copy().items() if name in generating and tally.rows}
+        return sum(unit.number not in begun for unit in in_hand) + bool(self._model and self._model.is_full)
 
     def close(self) -> None:
         self._closed.set()

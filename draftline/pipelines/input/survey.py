@@ -1,8 +1,9 @@
 """What a new job's input holds, and how that is cut into parts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,8 @@ from draftline.prompts.columns import context_candidates, find_column, id_candid
 _CANDIDATES_PER_PART = 1000
 _SMALL_PART_ROWS = 8
 _PARTS_PER_ACTOR = 8
+_PARTS_LEFT_PER_OTHER_ACTOR = 16
+_SMALLEST_PARTS_PER_ACTOR = 128
 _MOST_PARTS = 20_000
 _PART_BYTES = 32 * 2**20
 _PART_BYTES_WHEN_ROWS_ARE_SET = 256 * 2**20
@@ -54,21 +57,25 @@ class Survey:
             rows_per_part=rows,
             limit=self.limit,
             input_schema=encode_schema(self.schema),
-            files=list(self._cut_files(widest, rows, budget)),
+            files=list(self._cut_files(widest, rows, budget, 1 if rows_per_part else actors)),
             row_bytes=int(size) // total,
             seed=self.seed,
         )
 
-    def _cut_files(self, widest: DecodingConfig, rows_per_part: int, budget: int) -> Iterator[PlannedFile]:
+    def _cut_files(self, widest: DecodingConfig, rows_per_part: int, budget: int, actors: int) -> Iterator[PlannedFile]:
         """A large file is cut into parts of its own. Small ones share a part for as long as they fit in it whole."""
         rows_left, bytes_left, of_requests = 0, 0.0, False
+        total, before = sum(file.rows for file in self.files), 0
         for file, scan in zip(self.files, self.scans, strict=True):
             sizes, is_batch = scan.part_bytes(widest), file.format == BATCH
+            most_rows = partial(_tapered, rows_per_part, actors, total, before)
+            before += file.rows
             shares = 0 < file.rows <= rows_left and sizes.sum() <= bytes_left and is_batch == of_requests
             if file.rows and not shares:
-                rows_left, bytes_left, of_requests = rows_per_part, budget, is_batch
+                rows_left, bytes_left, of_requests = most_rows(0), budget, is_batch
             rows_left, bytes_left = rows_left - file.rows, bytes_left - sizes.sum()
-            yield file.model_copy(update={"cuts": _cuts(sizes, rows_per_part, budget), "shares_part": bool(shares)})
+            cuts = [] if shares else _cuts(sizes, rows_per_part, budget, most_rows)
+            yield file.model_copy(update={"cuts": cuts, "shares_part": bool(shares)})
 
 
 def survey_scans(scans: list[FileScan], config: InputConfig, limit: int | None, later_types: ColumnTypes) -> Survey:
@@ -128,16 +135,27 @@ def _planned(scan: FileScan, config: InputConfig) -> PlannedFile:
     )
 
 
-def _cuts(row_bytes: np.ndarray, rows_per_part: int, budget: int) -> list[int]:
+def _cuts(row_bytes: np.ndarray, rows_per_part: int, budget: int, most_rows: Callable[[int], int]) -> list[int]:
     """The rows at which a part starts early, since the one before is full. A part has at least one row."""
     cuts, start = [], 0
     while start < len(row_bytes):
         rows = row_bytes[start : start + rows_per_part]
-        fitting = max(1, int(np.searchsorted(np.cumsum(rows), budget, side="right")))
+        fitting = max(1, min(most_rows(start), int(np.searchsorted(np.cumsum(rows), budget, side="right"))))
         start += fitting
         if fitting < len(rows):
             cuts.append(start)
     return cuts
+
+
+def _tapered(rows_per_part: int, actors: int, total: int, before: int, start: int) -> int:
+    """The most rows of a part that begins at row `start` of a file, which has `before` rows before it.
+
+    A part stays with its actor, so with several actors the parts shrink as the end nears, and all finish together.
+    """
+    if actors == 1:
+        return rows_per_part
+    least = max(_SMALL_PART_ROWS, total // (_SMALLEST_PARTS_PER_ACTOR * actors))
+    return min(rows_per_part, max(least, (total - before - start) // (_PARTS_LEFT_PER_OTHER_ACTOR * (actors - 1))))
 
 
 def _rows_per_part(rows: int, actors: int, candidates: int) -> int:
