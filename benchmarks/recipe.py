@@ -1,10 +1,11 @@
-"""A three-step recipe with `until`, on an engine that costs nothing: under random kills, and at scale.
+"""Recipes on an engine that costs nothing: one with every kind of step under random kills, and a plain one at scale.
 
-    python benchmarks/recipe.py kills [--kills 20] [--storage disk s3]
-    python benchmarks/recipe.py scale [--rows 100000 1000000]
+    python benchmarks/recipe.py kills [--kills 20] [--storage disk s3] [--actors 1 2]
+    python benchmarks/recipe.py scale [--rows 100000 1000000] [--actors 2]
 
-`kills` sends SIGKILL to actors and drivers, on disk with two actors and on S3 (a moto server on 127.0.0.1) with one,
-and compares every column of every step with an undisturbed run's, whose parts are of another size.
+`kills` sends SIGKILL to actors and drivers all through the job, on disk and on S3 (a moto server on 127.0.0.1). The
+recipe has each kind of step that needs no real model, and calls a function that raises, hangs or crashes on some
+arguments. Every column of every step is compared with an undisturbed run's, whose parts are of another size.
 
 `scale` times the run, its export and its report, and each step's rows a second beside a plain job's. Peak memory is
 that of the largest process, read from /proc, so it needs Linux.
@@ -19,6 +20,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import chaos
@@ -32,8 +35,44 @@ from draftline.actors.cluster import ray_session
 from draftline.pipelines.export.status import read_report
 from draftline.pipelines.store.folder import OutputFolder
 
-ROWS_PER_KILL = 30
-DELAY_S = 0.1
+ROWS_PER_KILL = 8
+ROWS_PER_PART = 4
+DELAY_S = 0.04
+KILLS_PER_DRIVER_KILL = 4
+LAST_KILL_AT = 0.85  # of the parts
+FUNCTIONS = """
+import os, signal, time
+
+def shaky(number: int) -> int:
+    if number % 41 == 0:
+        raise ValueError("no such number")
+    if number % 149 == 1:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if number % 251 == 2:
+        time.sleep(3600)
+    return number % 10
+"""
+GUESS = {"guess": "token_ids[1]"}
+EVERY_KIND = [
+    {
+        "name": "solve",
+        "template": "{{ question }}",
+        "decoding": {"n": 2},
+        "columns": GUESS,
+        "keep": "shaky(guess) > 3",
+        "until": {"kept": 1, "max_n": 6},
+    },
+    {"name": "rival", "from": "input", "template": "Guess: {{ question }}", "columns": GUESS},
+    {"name": "pooled", "kind": "union", "from": ["solve", "rival"]},
+    {"name": "pieces", "kind": "explode", "items": "range(guess % 4)"},
+    {"name": "weighed", "kind": "compute", "columns": {"weight": "shaky(guess + item)"}},
+    {"name": "joined", "kind": "gather", "by": "pooled", "columns": {"weights": "string_agg(weight, ' ')"}},
+    {"name": "varied", "kind": "dedup", "text": "'The guess is ' || guess % 500"},
+    {"name": "clean", "kind": "decontaminate", "text": "input.question", "ngram": 3, "min_overlap": 0.9},
+    {"name": "judge", "template": "Is {{ pooled.guess }} worth {{ joined.weights }}?"},
+    {"name": "best", "kind": "select", "by": "token_ids[1]", "fraction": 0.8},
+    {"name": "final", "template": "Check it: {{ judge.content }} {{ best.rank }}", "decoding": {"n": 2}},
+]
 STEPS = [
     {
         "name": "solve",
@@ -52,75 +91,98 @@ STEPS = [
 ]
 
 
+def question(number: int) -> str:
+    return f"What is {number} plus {number % 97}?"
+
+
 def write_job(folder: Path, rows: int, **sections: object) -> str:
     with (folder / "sums.jsonl").open("w") as file:
         for number in range(rows):
-            file.write(json.dumps({"id": f"row-{number}", "question": f"What is {number} plus {number % 97}?"}) + "\n")
+            file.write(json.dumps({"id": f"row-{number}", "question": question(number)}) + "\n")
     settings = {"model": trivial.byte_model(folder / "model"), "input": {"paths": [str(folder / "sums.jsonl")]}}
     (folder / "job.yaml").write_text(json.dumps(settings | sections))
     return str(folder / "job.yaml")
 
 
 class RecipeJob(chaos.Job):
-    def __init__(self, command: list[str], output: str, log: Path) -> None:
-        super().__init__(command, output, log)
-        self.kill_after_part = True  # a part takes several rounds, so earlier kills would all come before the first
-
     def parts(self) -> list[str]:
-        return [name for step in STEPS for name in self.parts_of(step)]
+        names = (name for step in EVERY_KIND for name in (self.output / step["name"]).names())
+        return [name for name in names if name.startswith("part-")]
 
-    def parts_of(self, step: dict) -> list[str]:
-        return [name for name in (self.output / step["name"]).names() if name.startswith("part-")]
-
-    def finish(self) -> list[list[dict]]:
+    def finish(self) -> dict[str, list[dict]]:
         if self.driver.wait(chaos.PATIENCE_S):
             raise SystemExit(f"the job failed:\n{self.log.read_text()[-2000:]}")
-        folders = [OutputFolder.open(str(self.output / step["name"])) for step in STEPS]
-        return [pa.concat_tables(folder.tables()).to_pylist() for folder in folders]
+        folders = {step["name"]: OutputFolder.open(str(self.output / step["name"])) for step in EVERY_KIND}
+        return {name: pa.concat_tables(folder.tables()).to_pylist() for name, folder in folders.items()}
+
+    def disturb(self, kills: int, all_parts: int, rng: random.Random) -> Counter:
+        """Spreads the kills evenly over the parts, with at least one new part before each."""
+        made: Counter = Counter()
+        while (number := made.total() + 1) <= kills:
+            due = max(len(self.parts()) + 1, LAST_KILL_AT * all_parts * number / kills)
+            self.wait_for(lambda due=due: len(self.parts()) >= due)
+            if number % KILLS_PER_DRIVER_KILL == 0:
+                self.stop()
+                self.start()
+                made["driver"] += 1
+            else:
+                with contextlib.suppress(IndexError, psutil.NoSuchProcess):  # between stages there is no actor
+                    rng.choice(chaos.actors()).kill()
+                    made["actor"] += 1
+            print(f"{dict(made)} at {len(self.parts())} of {all_parts} parts", file=sys.stderr, flush=True)
+        return made
+
+
+def write_every_kind(folder: Path, rows: int) -> str:
+    test_set = folder / "test.jsonl"
+    test_set.write_text("".join(json.dumps({"prompt": question(number)}) + "\n" for number in range(0, rows, 9)))
+    (folder / "shaky.py").write_text(FUNCTIONS)
+    return write_job(
+        folder,
+        rows,
+        steps=[step | {"against": str(test_set)} if step["name"] == "clean" else step for step in EVERY_KIND],
+        functions={"timeout_s": 3},
+        output={"max_error_fraction": 0.5},
+        engine={"max_sequences": 2, "device": "cpu"},
+        cluster={"address": ray.get_runtime_context().gcs_address},
+    )
 
 
 def kills(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no driver is left behind
-    rng, passed = random.Random(arguments.seed), True
-    chaos.KILLS_PER_DRIVER_KILL = 4
+    rng, rows, passed = random.Random(arguments.seed), ROWS_PER_KILL * arguments.kills, True
     with (
         tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(chaos.LocalS3()) as s3,
+        contextlib.closing(chaos.LocalS3()),
         ray_session("local"),
         contextlib.ExitStack() as jobs,
     ):
         folder = Path(scratch)
-        path = write_job(
-            folder,
-            ROWS_PER_KILL * arguments.kills,
-            steps=[STEPS[0] | {"decoding": {"n": 2}, "until": {"kept": 3, "max_n": 8}}, *STEPS[1:]],
-            engine={"max_sequences": 2, "device": "cpu"},
-            cluster={"address": ray.get_runtime_context().gcs_address},
-        )
+        path = write_every_kind(folder, rows)
 
         def start(output: str, *settings: str) -> RecipeJob:
-            command = [*trivial.command(folder, DELAY_S), "run", path, *(f"--set={each}" for each in settings)]
-            started = RecipeJob(command, output, folder / "log")
+            flags = [f"--functions={folder / 'shaky.py'}", *(f"--set={each}" for each in settings)]
+            started = RecipeJob([*trivial.command(folder, DELAY_S), "run", path, *flags], output, folder / "log")
             jobs.callback(started.stop)
             return started
 
         (folder / "hurry").touch()
         expected = start(str(folder / "undisturbed")).finish()
-        for storage in arguments.storage:
-            (folder / "hurry").unlink()
-            output, actors = ("s3://chaos/out", 1) if storage == "s3" else (str(folder / "out"), 2)
-            disturbed = start(output, f"cluster.actors={actors}", "output.rows_per_part=4")
-            made = chaos.disturb(disturbed, arguments.kills, s3, 0, rng)
-            parts = " + ".join(str(len(disturbed.parts_of(step))) for step in STEPS)
-            (folder / "hurry").touch()
-            same = disturbed.finish() == expected
+        (folder / "hurry").unlink()
+        for name, table in expected.items():
+            dropped = Counter(row["error_message"] or row["drop_reason"] for row in table if not row["kept"])
+            print(f"{name}: {len(table):,} rows, dropped: {dict(dropped)}", flush=True)
+        for storage, actors in product(arguments.storage, arguments.actors):
+            output = f"{'s3://chaos' if storage == 's3' else folder}/out-{actors}"
+            disturbed = start(output, f"cluster.actors={actors}", f"output.rows_per_part={ROWS_PER_PART}")
+            made = disturbed.disturb(arguments.kills, len(EVERY_KIND) * rows // ROWS_PER_PART, rng)
+            different = [name for name, table in disturbed.finish().items() if table != expected[name]]
             print(
-                f"{storage}, {actors} actor(s): {made['actor']} actor kills, {made['driver']} driver kills, "
-                f"by when {parts} parts were written; "
-                f"{' + '.join(f'{len(rows):,}' for rows in expected)} rows, {'all the same' if same else 'DIFFERENT'}",
+                f"{storage}, {actors} actor(s): {made['actor']} actor kills, {made['driver']} driver kills; "
+                + (f"DIFFERENT in {', '.join(different)}" if different else "every step is the same"),
                 flush=True,
             )
-            passed &= same
+            passed &= not different
     sys.exit(0 if passed else 1)
 
 
@@ -178,14 +240,18 @@ def scale(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("check", choices=["kills", "scale"])
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--storage", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--actors", type=int, default=2)
+    commands = parser.add_subparsers(required=True)
+    killed, scaled = map(commands.add_parser, ("kills", "scale"))
+    killed.set_defaults(run=kills)
+    killed.add_argument("--kills", type=int, default=20)
+    killed.add_argument("--storage", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
+    killed.add_argument("--actors", type=int, nargs="+", default=[1, 2])
+    killed.add_argument("--seed", type=int, default=0)
+    scaled.set_defaults(run=scale)
+    scaled.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    scaled.add_argument("--actors", type=int, default=2)
     arguments = parser.parse_args()
-    (kills if arguments.check == "kills" else scale)(arguments)
+    arguments.run(arguments)
 
 
 if __name__ == "__main__":
