@@ -1,15 +1,17 @@
 """Another job's output as input: the candidates that it kept, with their `content` as the prompt."""
 
 import contextlib
+import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from draftline.pipelines.input.plan import Plan
 from draftline.pipelines.store.locations import Location
 
 _FOOTER_BYTES = 2**16
@@ -27,6 +29,15 @@ def find_parts(locations: Iterable[Location]) -> dict[Location, bool]:
         if _greatest_index(parts[0]) is not None:
             found |= dict.fromkeys(parts, any(map(_greatest_index, parts)))
     return found
+
+
+def unfinished_jobs(parts: Iterable[Location]) -> Iterator[str]:
+    """A warning for each job that has yet to write some of its parts."""
+    for folder in dict.fromkeys(part.sibling(posixpath.dirname(part.path)) for part in parts):
+        with contextlib.suppress(ValueError, KeyError):  # the parts were copied without their manifest
+            plan = Plan.model_validate(json.loads((folder / "_manifest.json").read() or b"")["plan"])
+            if missing := {unit.part_name for unit in plan.units()} - set(folder.names()):
+                yield f"the job in {folder} is unfinished, so the rows of {len(missing):,} of its parts are not read"
 
 
 def is_kept(batch: pa.RecordBatch) -> pa.Array:

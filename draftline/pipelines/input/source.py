@@ -16,6 +16,7 @@ from draftline.pipelines.input.chunks import FileReader, inspected_columns, reco
 from draftline.pipelines.input.files import InputFile, find_files
 from draftline.pipelines.input.hub import locate
 from draftline.pipelines.input.in_place import is_read_in_place, read_in_place
+from draftline.pipelines.input.job_results import unfinished_jobs
 from draftline.pipelines.input.plan import Plan, PlannedFile, Span, Unit
 from draftline.pipelines.input.rows import BATCH, SEEDS, Source, SourceRows
 from draftline.pipelines.input.scan import FileScan, Inspector, Map, ScanTask, map_here, scan_files, scan_first_rows
@@ -79,7 +80,9 @@ class Input:
         """Reads the input once, refuses one that cannot be used, and copies what workers need into `staging`."""
         tasks = [ScanTask(file, number, self.config, decoding, staging) for number, file in enumerate(self.files)]
         scans, later_types = (scan_files(tasks, map), {}) if limit is None else scan_first_rows(tasks, limit)
-        return survey_scans(scans, self.config, limit, later_types)
+        survey = survey_scans(scans, self.config, limit, later_types)
+        unfinished = unfinished_jobs(file.location for file in self.files if file.is_part)
+        return replace(survey, warnings=[*unfinished, *survey.warnings])
 
     def changes(self, plan: Plan, limit: int | None) -> Iterator[str]:
         """How this input differs from the one that `plan` was made for."""

@@ -205,6 +205,7 @@ def test_stored_outputs_of_formats_1_and_2_are_inputs(bench):
     plain = pq.read_table(FIXTURES / "format-1/out").to_pylist()
     read = Read(bench, input__paths=FIXTURES / "format-1/out")
     assert [row.prompt for row in read.rows] == [row["text"] for row in plain if row["finish_reason"] == "stop"] != []
+    assert "is unfinished, so the rows of 1 of its parts are not read" in read.survey.warnings[0]
     step = pq.read_table(FIXTURES / "format-2/out/solve").to_pylist()
     read = Read(bench, input__paths=FIXTURES / "format-2/out/solve")
     assert read.prompts == [(f"{row['id']}/{row['index']}", row["content"]) for row in step if row["kept"]] != []
