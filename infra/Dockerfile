@@ -6,7 +6,7 @@ FROM python:3.11-slim-bookworm
 
 # Triton compiles its launchers with gcc, KubeRay's probes call wget, and the cluster launcher needs rsync and ssh.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev openssh-client procps rsync wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libseccomp2 openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 ARG EXTRAS=""
