@@ -49,7 +49,13 @@ class BatchLines:
 
     def _remote_body(self, call: Call, rows: list[Line], key: str) -> Line:
         """From a model behind a URL there is text and the server's counts, but no tokenizer to spell tokens with."""
-        no_tokens = {"token_ids": [], "token_logprobs": [], "prompt_token_ids": [], "top_token_ids": None, "score": 0}
+        no_tokens: Line = {
+            "token_ids": [],
+            "token_logprobs": [],
+            "prompt_token_ids": [],
+            "top_token_ids": None,
+            "score": 0,
+        }
         candidates = [Candidate(**{name: row[name] for name in CANDIDATE_COLUMNS} | no_tokens) for row in rows]
         call = replace(call, logprobs=None, echo=call.echo and isinstance(call.prompts[0], str))
         reply = Reply(call, self._config.model.name, Vocabulary(None), key=key, created=self._created)

@@ -136,15 +136,21 @@ def _model_name(step: Manifest) -> str | None:
     return _public_name(model.name) + (f" with the adapter {_public_name(model.adapter)}" if model.adapter else "")
 
 
+def _precision(step: Manifest) -> str:
+    if not step.has_model:
+        return ""
+    model = step.config.model
+    if model.api:
+        return "the server's"
+    return model.dtype if model.quantization == "none" else model.quantization
+
+
 def _models(steps: list[Manifest]) -> str:
     rows = []
     for step in steps:
         if name := _model_name(step):
-            model = step.config.model if step.has_model else None
-            precision = "" if model is None else model.dtype if model.quantization == "none" else model.quantization
-            precision = "the server's" if model and model.api else precision
             promise = "yes" if step.reproducible else "not promised"
-            rows.append([_name(step), _code(name), _code(step.model_revision), precision, promise])
+            rows.append([_name(step), _code(name), _code(step.model_revision), _precision(step), promise])
     return _table(["Step", "Model", "Commit or digest", "Precision", "Reproducible"], rows) if rows else ""
 
 
