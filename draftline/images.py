@@ -52,8 +52,7 @@ class Image:
         return decode(self.read())
 
     def data_url(self) -> str:
-        extension, data = plain_file(self.read())
-        return f"data:image/{extension};base64,{base64.b64encode(data).decode()}"
+        return as_data_url(*plain_file(self.read()))
 
 
 def file_name(data: bytes) -> str:
@@ -73,10 +72,22 @@ def decode(data: bytes) -> "PIL.Image.Image":
 def plain_file(data: bytes) -> tuple[str, bytes]:
     """An extension and a file from which any program reads the pixels of `decode`. Most files need no change."""
     picture = _open(data)
-    is_plain = picture.format in ("JPEG", "PNG") and picture.mode in ("RGB", "L") and not picture.has_transparency_data
-    if is_plain and picture.getexif().get(_ORIENTATION, 1) == 1:
+    is_opaque = picture.mode in ("RGB", "L") and not picture.has_transparency_data
+    if is_opaque and _extension(picture) in ("jpeg", "png", "webp") and picture.getexif().get(_ORIENTATION, 1) == 1:
         return _extension(picture), data
     return "png", _as_png(decode(data))
+
+
+def as_data_url(extension: str, data: bytes) -> str:
+    return f"data:image/{extension};base64,{base64.b64encode(data).decode()}"
+
+
+def thumbnail(data: bytes, side: int) -> str:
+    """The data URL of a small copy."""
+    picture, file = decode(data), io.BytesIO()
+    picture.thumbnail((side, side))
+    picture.save(file, "JPEG", quality=85)
+    return as_data_url("jpeg", file.getvalue())
 
 
 def check_bytes(size: int) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.engines")
+pytest.register_assert_rewrite("tests.engines", "tests.tiny_vision")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or transformers' threads would spin, and starve other tests
 
 # For the tests' own S3 server, so that no client looks for real credentials.
@@ -35,6 +35,14 @@ def tiny(tmp_path_factory):
         return make_checkpoint(tmp_path_factory.mktemp(architecture), architecture, **options)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def vision_checkpoint(tmp_path_factory):
+    """`vision_checkpoint(family)` gives the folder of a random checkpoint that sees, made once."""
+    from tests.tiny_vision import make_vision_checkpoint
+
+    return cache(lambda family="idefics3": make_vision_checkpoint(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

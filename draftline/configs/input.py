@@ -32,7 +32,11 @@ class InputConfig(Section):
     history_column: str | None = "auto"
     """The turns that come before a row's prompt. `auto` is `history`, beside a prompt column."""
     image_column: str | None = "auto"
-    """`auto` is `image` or `images`. No model is shown images, so such a column is refused unless this is null."""
+    """`auto` is `image` or `images`. Null ignores them."""
+    image_root: str | None = None
+    """The folder that every image's path must lie in. Unset, it is the inputs' common folder."""
+    fetch_images: bool = False
+    """Whether a job may download the images that its rows give as URLs."""
     id_column: str | None = None
     template: str | None = None
     system: str | None = None
@@ -53,6 +57,11 @@ class InputConfig(Section):
     def _paths_as_text(cls, value: Any) -> Any:
         paths = value if isinstance(value, list | tuple) else [value]
         return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
+
+    @field_validator("image_root", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("encoding", mode="before")
     @classmethod

@@ -17,6 +17,7 @@ from draftline.engine.source import open_source
 from draftline.errors import DraftlineError, RefusedError, RowError
 from draftline.prompts.chat.dates import today
 from draftline.prompts.chat.options import ChatOptions
+from draftline.prompts.image_sources import LocalImageReader
 from draftline.prompts.layouts import ends_with_assistant, final_assistant_refusal
 from draftline.prompts.rows import Row
 from draftline.prompts.tables import read_table
@@ -167,7 +168,7 @@ class LLM:
     def _request(self, row: Row, options: ChatOptions) -> Request:
         if row.error:
             raise row.error
-        options, prompt = options.under(row.chat), row.prompt
+        options, prompt = options.under(row.chat), LocalImageReader().read_all(row.prompt)
         if isinstance(prompt, str) and prompt and (options.tools or options.chat_template_kwargs):
             prompt = [{"role": "user", "content": prompt}]  # only the chat template can use them
         if isinstance(request := self._encoder.encode(replace(row, prompt=prompt, chat=options)), Result):

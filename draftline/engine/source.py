@@ -11,6 +11,8 @@ from draftline.decoding.types import Candidate, Request, Result
 from draftline.engine.api.encoder import ApiEncoder
 from draftline.engine.api.requests import ApiRequest, Journal, decoding_fields
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.vision.processors import can_see
+from draftline.prompts.conversation import image_paths
 from draftline.prompts.encoder import settle_max_tokens
 from draftline.prompts.rows import Encoder, RowEncoder
 
@@ -28,6 +30,10 @@ class ModelSource(Protocol):
 
     @property
     def has_chat_template(self) -> bool: ...
+
+    @property
+    def can_see(self) -> bool:
+        """Whether it may be shown images. A server is left to refuse them itself."""
 
     def settled(self, decoding: DecodingConfig, config: InputConfig) -> DecodingConfig:
         """`decoding` with the defaults that depend on the model, for a job to store."""
@@ -72,6 +78,10 @@ class LocalSource:
     def has_chat_template(self) -> bool:
         return bool(self.checkpoint.tokenizer.chat_template)
 
+    @property
+    def can_see(self) -> bool:
+        return can_see(self.checkpoint)
+
     def settled(self, decoding: DecodingConfig, config: InputConfig) -> DecodingConfig:
         return settle_max_tokens(decoding, self.checkpoint, config)
 
@@ -89,7 +99,12 @@ class LocalSource:
         return str(self.checkpoint.tokenizer.decode(request.prompt_token_ids, clean_up_tokenization_spaces=False))
 
     def same_prompt(self, request: Request, stored: Result) -> bool:
-        return stored.prompt_token_ids == request.prompt_token_ids
+        if stored.prompt_token_ids != request.prompt_token_ids:
+            return False
+        # All images of one size have the same tokens.
+        return [str(placed.image) for placed in request.images] == image_paths(
+            json.loads(stored.prompt_messages or "[]")
+        )
 
     def can_copy(self, stored: Candidate, drawn_with: DecodingConfig, request: Request) -> bool:
         if stored.turns:  # `max_tokens` holds for each turn of a run of tools
@@ -119,6 +134,10 @@ class RemoteSource:
 
     @property
     def has_chat_template(self) -> bool:
+        return True
+
+    @property
+    def can_see(self) -> bool:
         return True
 
     def settled(self, decoding: DecodingConfig, config: InputConfig) -> DecodingConfig:

@@ -1,6 +1,6 @@
 """Which of a table's columns plays which part."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -49,6 +49,12 @@ def image_candidates(config: InputConfig) -> tuple[str, ...]:
     return IMAGE_COLUMNS if named == "auto" else (named,) if named else ()
 
 
+def image_columns(config: InputConfig, columns: Iterable[str]) -> list[str]:
+    """Those of `columns` that hold the rows' images."""
+    names = tuple(columns)
+    return [found for candidate in image_candidates(config) if (found := find_column(names, (candidate,)))]
+
+
 def _beside_prompt(named: str | None, usual: tuple[str, ...], prompt_column: str | None) -> tuple[str, ...]:
     """The usual names count only beside a prompt column, since a template says for itself which columns it uses."""
     if named != "auto":
@@ -92,11 +98,6 @@ def id_text(value: Any) -> str | None:
         return str(int(value) if value.is_integer() else value)
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     return text if text.strip() else None
-
-
-def unread_images(column: str, remedy: str) -> RefusedError:
-    message = f"the column {column!r} would not reach the model, which is given only text; to run without it, {remedy}"
-    return RefusedError(message, "image_column")
 
 
 def missing_column(what: str, columns: list[str], remedy: str) -> RefusedError:

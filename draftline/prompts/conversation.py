@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import json
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from draftline.prompts.image_sources import IMAGE_MARKER
 
 Message = dict[str, Any]
 
@@ -17,6 +19,18 @@ def call_id(*key: Any) -> str:
     """A tool call's id, which follows from `key` alone. Mistral's templates take only nine letters and digits."""
     digest = hashlib.sha256(json.dumps(key).encode()).digest()
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:_ID_LENGTH])
+
+
+def image_paths(messages: Iterable[Message]) -> list[str]:
+    """Where the images of stored messages lie, below their job's folder."""
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    return [part["image"] for content in contents for part in content if part["type"] == "image"]
+
+
+def text_of(message: Message) -> str:
+    """A stored message's content, with `<image>` for each image."""
+    content = message.get("content") or ""
+    return "".join(part.get("text", IMAGE_MARKER) for part in content) if isinstance(content, list) else str(content)
 
 
 def whole_conversation(candidate: Mapping[str, Any]) -> list[Message]:

@@ -8,13 +8,14 @@ from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 from draftline.configs import DecodingConfig, InputConfig
-from draftline.decoding.types import Conversation, Request
+from draftline.decoding.types import Conversation, PromptImage, Request
 from draftline.errors import RefusedError, RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 from draftline.prompts.chat.audit import check_nothing_left_out
 from draftline.prompts.chat.call_ids import needs_short_ids, with_short_ids
 from draftline.prompts.chat.dates import today
-from draftline.prompts.chat.messages import Message, clean_messages, plain
+from draftline.prompts.chat.image_tokens import ImageTokens
+from draftline.prompts.chat.messages import Message, clean_messages, images_in, plain
 from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions, within_limit
 from draftline.prompts.chat.reasoning import Reasoning
 from draftline.prompts.chat.reply_checks import ReplyChecks
@@ -38,6 +39,7 @@ class _Prompt(NamedTuple):
     tokens: list[int]
     conversation: Conversation | None = None
     notes: tuple[str, ...] = ()
+    images: tuple[PromptImage, ...] = ()
 
 
 class PromptEncoder:
@@ -71,6 +73,7 @@ class PromptEncoder:
         if system is not None and not self._chat:
             message = "input.system needs the chat template; without one, put the text in input.template"
             raise RefusedError(message, "system")
+        self._image_tokens = ImageTokens(checkpoint)
         self._reply_checks = ReplyChecks(checkpoint)
         if self._chat:
             self._reply_checks.at_start(self._options)
@@ -110,12 +113,12 @@ class PromptEncoder:
             options = self._reasoning.with_effort(replace(options, date=options.date or today()))
             decoding = decoding if scoring else self._with_room_to_think(decoding, options)
         room = self._room(decoding, continuations)
-        tokens, conversation, notes = self._encode(prompt, options, room, scoring=scoring)
+        tokens, conversation, notes, images = self._encode(prompt, options, room, scoring=scoring)
         if scoring and not continuations and len(tokens) < 2:
             raise invalid_row("scoring a prompt by itself needs at least two tokens", "prompt")
         if conversation:
             decoding = self._reply_checks.decoding_for(decoding, options)
-        return Request(row_id, tokens, decoding, continuations, conversation=conversation, notes=notes)
+        return Request(row_id, tokens, decoding, continuations, conversation=conversation, notes=notes, images=images)
 
     def encode(self, prompt: Any) -> list[int]:
         """The tokens of a prompt that may fill the whole context."""
@@ -192,34 +195,39 @@ class PromptEncoder:
         messages = clean_messages(given, system=self._system, final_assistant=options.final_assistant)
         if any("tool_calls" in message for message in messages) and self._needs_short_ids:
             messages = with_short_ids(messages)
+        if images_in(messages):
+            self._image_tokens.check_can_see()
         continues = options.continues(messages)
         # What is scored is an answer, so it must not stand where the model expects its reasoning.
         skips_thinking = scoring and not reasoning.is_chosen(options)
         if skips_thinking:
             options = reasoning.switched_off(options)
 
-        def attempt(kept: list[Message]) -> tuple[Rendered, list[int] | None]:
+        def attempt(kept: list[Message]) -> tuple[Rendered, list[int] | None, tuple[PromptImage, ...]]:
             rendered = template.render(kept, options)
             text = reasoning.closed(rendered.text) if skips_thinking and not continues else rendered.text
             encode = partial(template.encode, quotes_tokens=rendered.quotes_tokens)
-            return rendered, encode_within(encode, text, room.most)
+            tokens, images = encode_within(encode, text, room.most), images_in(kept)
+            if tokens is None or not images:
+                return rendered, tokens, ()
+            return rendered, *self._image_tokens.expand(tokens, images)
 
         def count(kept: list[Message]) -> float:
             tokens = attempt(kept)[1]
             return math.inf if tokens is None else len(tokens)
 
-        rendered, tokens = attempt(messages)
+        rendered, tokens, images = attempt(messages)
         if self._truncate and (tokens is None or len(tokens) > room.wanted):
             # Where the system message and the tools leave no such room, the conversation runs whole if it can.
             messages = truncated(messages, room.wanted, count, self.tokenizer) or messages
-            rendered, tokens = attempt(messages)
+            rendered, tokens, images = attempt(messages)
         if tokens is None or len(tokens) > room.most:
-            raise self._too_long(tokens, room)
+            raise self._too_long(tokens, room, images)
         check_nothing_left_out(template, messages, options, rendered.text)
         arguments = options.chat_template_kwargs or None
         conversation = Conversation(messages, options.tools or None, options.choice, arguments, continues)
         notes = (QUOTED_TOKEN_NOTE,) if rendered.quotes_tokens else ()
-        return _Prompt(self._checked(tokens, "prompt"), conversation, notes)
+        return _Prompt(self._checked(tokens, "prompt"), conversation, notes, images)
 
     def _encode_continuations(self, given: Any) -> list[list[int]]:
         given = plain(given)
@@ -256,10 +264,12 @@ class PromptEncoder:
         bos = tokens[:1] if tokens[0] == self.tokenizer.bos_token_id and allowed > 1 else []
         return bos + tokens[len(tokens) - allowed + len(bos) :]
 
-    def _too_long(self, tokens: list[int] | None, room: _Room) -> RowError:
+    def _too_long(self, tokens: list[int] | None, room: _Room, images: tuple[PromptImage, ...] = ()) -> RowError:
         most = max(room.most, 0)
         count = f"more than {most}" if tokens is None else len(tokens)
         message = f"the prompt has {count} tokens, but only {most} fit a context of {self.max_length}"
+        if taken := sum(placed.end - placed.start for placed in images):
+            message += f"; its images take {taken}, and model.image_options can make them smaller"
         return RowError("prompt_too_long", message, "prompt")
 
 

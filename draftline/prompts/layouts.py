@@ -1,7 +1,7 @@
 """How a record's columns become a row: its prompt, settings and tools. Jobs and `LLM` share these rules."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +18,7 @@ from draftline.prompts.columns import (
     history_candidates,
     system_candidates,
 )
+from draftline.prompts.image_sources import IMAGE_MARKER, images_of, with_images
 from draftline.prompts.rows import Row
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
@@ -37,9 +38,19 @@ class RecordRules:
         self._cached_override = lru_cache(maxsize=1024)(self._override)
 
     def fields(
-        self, record: Mapping[str, Any], prompt_column: str | None, *, from_arrow: bool, id: str = "", origin: str = ""
+        self,
+        record: Mapping[str, Any],
+        prompt_column: str | None,
+        *,
+        from_arrow: bool,
+        id: str = "",
+        origin: str = "",
+        image_columns: Sequence[str] = (),
     ) -> Row:
-        """The record's row. A record that cannot be used gives a row with an `error`."""
+        """The record's row. A record that cannot be used gives a row with an `error`.
+
+        The images of `image_columns` are put in the prompt as the record names them, for an `ImageReader` to read.
+        """
 
         def value(column: str | None) -> Any:
             return without_padding(cell(record, column)) if from_arrow else cell(record, column)
@@ -53,6 +64,8 @@ class RecordRules:
             else:
                 prompt = self._read_prompt(value, prompt_column)
             row.prompt = self._with_earlier_turns(prompt, value, None if self._render else prompt_column)
+            if image_columns:
+                row.prompt = self._with_images(row.prompt, value, image_columns)
             if row.decoding.strategy == "score":
                 row.continuation = value(config.continuation_column)
         except (RowError, RefusedError) as error:
@@ -97,6 +110,14 @@ class RecordRules:
         if column:
             prompt = _with_system(self._as_conversation(prompt, column, "system_column"), system, column)
         return prompt
+
+    def _with_images(self, prompt: Any, value: Cells, columns: Sequence[str]) -> Any:
+        filled = [images for column in columns if (images := images_of(value(column)))]
+        if len(filled) > 1 and filled[0] != filled[1]:
+            raise invalid_row(f"both {' and '.join(columns)} hold images; name one in input.image_column", "image")
+        if prompt is None or prompt == [] or not (filled or _is_conversation(prompt) or IMAGE_MARKER in str(prompt)):
+            return prompt
+        return with_images(self._as_conversation(prompt, columns[0], "image_column"), filled[0] if filled else [])
 
     def _as_conversation(self, prompt: Any, column: str, setting: str) -> list[Any]:
         if _is_conversation(prompt):

@@ -8,13 +8,12 @@ from draftline.errors import RefusedError, invalid_row
 from draftline.prompts.arrow_records import as_records, record_values
 from draftline.prompts.columns import (
     ID_COLUMNS,
-    IMAGE_COLUMNS,
     PROMPT_COLUMNS,
     cell,
     find_column,
     id_text,
+    image_columns,
     missing_column,
-    unread_images,
 )
 from draftline.prompts.layouts import RecordRules
 from draftline.prompts.rows import Row
@@ -33,16 +32,14 @@ def read_table(table: Any, decoding: DecodingConfig) -> list[Row] | None:
     if prompt_column is None:
         names = " or ".join(map(repr, PROMPT_COLUMNS))
         raise missing_column(f"no column is named {names}", list(columns), "rename one, or pass that column alone")
-    if images := find_column(columns, IMAGE_COLUMNS):
-        raise unread_images(images, "remove that column")
-    rules, rows = RecordRules(InputConfig(), decoding), []
+    rules, rows, images = RecordRules(InputConfig(), decoding), [], image_columns(InputConfig(), columns)
     for position, record in enumerate(records):
         own_id = id_text(cell(record, id_column))
-        row = rules.fields(record, prompt_column, from_arrow=True, id=own_id or str(position))
+        row = rules.fields(record, prompt_column, from_arrow=True, id=own_id or str(position), image_columns=images)
         if id_column and own_id is None:
             row.error = invalid_row(f"its {id_column} is empty, or is neither text nor a number", "id")
         rows.append(row)
-    # Where a system or history column has made some texts into conversations, the others get the chat template too.
+    # Where another column has made some texts into conversations, the others get the chat template too.
     texts = [row for row, record in zip(rows, records, strict=True) if isinstance(cell(record, prompt_column), str)]
     if any(isinstance(row.prompt, list) for row in texts):
         for row in texts:

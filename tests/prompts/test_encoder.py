@@ -201,10 +201,10 @@ def test_content_parts_as_datasets_write_them():
     ("message", "named"),
     [
         (user([{"type": "input_audio", "text": "A caption"}]), "'input_audio'"),
-        (user([{"type": "image_url", "image_url": {"url": "a.png"}}]), "'image_url'"),
+        (user([{"type": "image_url", "image_url": {"url": "a.png"}}]), "data URL"),
         (user([{"type": "thinking", "thinking": "Hm."}]), "'thinking'"),
         (user([{"type": "text", "text": 3}]), "holds no text"),
-        (user("What is this?") | {"images": ["a.png"]}, "has images"),
+        (user("What is this?") | {"images": ["a.png"]}, "data URL"),
     ],
 )
 def test_content_that_cannot_be_read_is_named(message, named):

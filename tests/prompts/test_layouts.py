@@ -154,13 +154,15 @@ def test_one_system_message_gives_a_whole_table_the_chat_template():
 
 
 @pytest.mark.parametrize("column", ["image", "Images"])
-def test_an_image_column_is_refused_unless_it_is_ignored(column):
-    for settings in ({}, {"template": "<image> {{ prompt }}"}):
-        with pytest.raises(RefusedError, match=r"input\.image_column: null"):
-            check_prompt_source(InputConfig(**settings), ["prompt", column])
-        check_prompt_source(InputConfig(**settings, image_column=None), ["prompt", column])
-    with pytest.raises(RefusedError, match=column):
-        read_table(pd.DataFrame({"prompt": ["<image> What is it?"], column: ["a.png"]}), BASE)
+def test_a_tables_image_column_is_part_of_its_prompt(column):
+    [row] = read_table(pd.DataFrame({"prompt": ["<image>What is it?"], column: ["a.png"]}), BASE)
+    assert row.prompt == [user([{"type": "image", "image": "a.png"}, {"type": "text", "text": "What is it?"}])]
+
+
+def test_a_template_needs_no_column_where_each_row_has_an_image():
+    check_prompt_source(InputConfig(template="Describe it."), ["image"])
+    with pytest.raises(RefusedError, match="uses no column"):
+        check_prompt_source(InputConfig(template="Describe it.", image_column=None), ["image"])
 
 
 def test_a_name_that_matches_two_columns_only_by_folding_is_ambiguous():

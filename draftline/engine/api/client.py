@@ -62,7 +62,8 @@ class Client:
 
     async def sample(self, request: ApiRequest, index: int) -> Candidate:
         """Raises `RowError` if this row cannot be served, and `StoppedError` if none can."""
-        payload = request.payload(index)
+        # An image is read from the job's store, and that must not hold up the other requests.
+        payload = await asyncio.to_thread(request.payload, index) if request.has_images else request.payload(index)
         key = request.key(index, payload)
         if request.journal and (stored := await asyncio.to_thread(request.journal.find, key)):
             return Reply.model_validate(json.loads(stored)).candidate(request, index)

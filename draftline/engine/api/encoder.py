@@ -11,7 +11,7 @@ from draftline.decoding.types import Conversation, Request, Result
 from draftline.engine.api.constraints import check_constraint
 from draftline.engine.api.requests import ApiRequest, Journal, decoding_fields, decoding_gaps
 from draftline.errors import RefusedError, RowError, invalid_row
-from draftline.prompts.chat.messages import Message, clean_messages, plain
+from draftline.prompts.chat.messages import Message, as_openai, clean_messages, plain
 from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions, definition
 from draftline.prompts.conversation import call_id
 from draftline.prompts.encoder import is_token_list
@@ -131,7 +131,7 @@ def _chat_fields(conversation: Conversation, options: ChatOptions) -> dict[str, 
     if isinstance(choice, Mapping):
         choice = {"type": "function", "function": dict(choice)}
     fields = {
-        "messages": _sent_messages(conversation.messages),
+        "messages": _sent_messages(as_openai(conversation.messages)),
         "chat_template_kwargs": conversation.chat_template_kwargs,
         "reasoning_effort": options.reasoning_effort,
     }

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 from draftline.configs import DecodingConfig
 from draftline.decoding.noise import candidate_key
 from draftline.decoding.types import Request
+from draftline.images import Image
+from draftline.prompts.chat.messages import images_in
 
 CHAT_PATH, TEXT_PATH = "/chat/completions", "/completions"
 
@@ -42,6 +44,10 @@ class ApiRequest(Request):
         return CHAT_PATH if self.conversation else TEXT_PATH
 
     @property
+    def has_images(self) -> bool:
+        return bool(self.conversation and images_in(self.conversation.messages))
+
+    @property
     def prompt_options(self) -> str | None:
         """It also has a prompt that is no conversation, since there may be no token ids to tell what that was."""
         options = json.loads(super().prompt_options or "{}")
@@ -53,11 +59,15 @@ class ApiRequest(Request):
         body = dict(self.body)
         if isinstance(body.get("seed"), int):
             body["seed"] = candidate_key(body["seed"], self.id, index) % 2**31
-        return json.dumps(body, default=str).encode()
+        return json.dumps(body, default=_as_text).encode()
 
     def key(self, index: int, payload: bytes) -> str:
         """Names one sample's reply in the journal."""
         return hashlib.sha256(json.dumps([self.id, index]).encode() + payload).hexdigest()[:32]
+
+
+def _as_text(value: Any) -> str:
+    return value.data_url() if isinstance(value, Image) else str(value)
 
 
 def decoding_gaps(decoding: DecodingConfig) -> Iterator[str]:

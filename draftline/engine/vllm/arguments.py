@@ -10,10 +10,11 @@ FIT_CONTEXT = -1
 """As `max_model_len`: the model's whole context, or as much of it as the cache can hold."""
 OUTPUT_ARGUMENTS = (
     *("quantization", "quantization_config", "hf_overrides", "disable_sliding_window"),
-    *("kv_cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
+    *("kv_cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "mm_processor_kwargs"),
 )
 """The `vllm_args` that change what the model computes. The others only tune how."""
 _GIB = 2**30
+_IMAGE_CACHE_GIB = 1  # enough for a row's samples to share their preprocessing; its default is 4, in two processes
 _CPU_CACHE_GIB = 4  # left alone, vLLM claims nearly all of the machine's memory
 _CPU_BLOCK_SIZE = 32  # its default of 128 shares few prefixes
 _GPU_MEMORY_UTILIZATION = 0.92  # vLLM's default, which is a share of the whole GPU
@@ -48,7 +49,10 @@ def engine_arguments(settings: EngineSettings, checkpoint: Checkpoint, *, on_gpu
         "use_tqdm_on_load": False,
     }
     if "vision_config" in checkpoint.config:
-        arguments["language_model_only"] = True
+        options = settings.model.image_options
+        arguments["language_model_only"] = not options  # until a row has an image; see `VllmEngine._load_tower`
+        arguments |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": _IMAGE_CACHE_GIB}
+        arguments |= {"mm_processor_kwargs": options} if options else {}
     if changes := checkpoint.config_changes:
         arguments["hf_overrides"] = changes
     if adapter := checkpoint.adapter:

@@ -5,10 +5,12 @@ from functools import cache
 from importlib.util import find_spec
 
 from draftline.configs import DecodingConfig, EngineSettings, ModelConfig
+from draftline.decoding.types import Request
 from draftline.engine.vllm.arguments import speculative_config
 from draftline.engine.vllm.passthrough import check_passthrough
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.vision.processors import PROCESSORS
 
 _TEMPERATURES = (0.01, 2.0)
 _MAX_PENALTY = 2.0
@@ -77,6 +79,18 @@ def decoding_gaps(settings: EngineSettings, decoding: DecodingConfig, *, on_gpu:
     lookup_length = speculation.get("num_speculative_tokens") if speculation.get("method") == "ngram" else None
     if decoding.prompt_lookup_num_tokens not in (None, lookup_length):
         yield "prompt_lookup_num_tokens for single rows or calls (set speculation.method: lookup)"
+
+
+def image_gaps(request: Request, checkpoint: Checkpoint) -> Iterator[str]:
+    """For a request that has images."""
+    from draftline.models.lora import changes_tower  # imports PyTorch
+
+    if checkpoint.adapter and changes_tower(checkpoint.adapter):
+        yield "images with an adapter that changes the vision tower"
+    decoding = request.decoding
+    scores_prompt = decoding.prompt_logprobs or (decoding.strategy == "score" and not request.continuations)
+    if scores_prompt and checkpoint.config.get("model_type") not in PROCESSORS:  # only vLLM knows the image's tokens
+        yield "the log-probabilities of a prompt with images, for this model"
 
 
 def _ships_mtp_head(model: ModelConfig) -> bool:

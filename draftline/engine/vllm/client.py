@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -26,8 +27,9 @@ from draftline.engine.vllm.arguments import FIT_CONTEXT
 from draftline.engine.vllm.causes import Causes
 from draftline.engine.vllm.rows import Output, Scored
 from draftline.engine.vllm.sampling import Submission
-from draftline.errors import DraftlineError, RefusedError, invalid_row
+from draftline.errors import DraftlineError, RefusedError, RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.vision.processors import marker_token
 
 
 class Client:
@@ -39,6 +41,9 @@ class Client:
             raise RefusedError(f"the installed vLLM is not built for {wanted}; use engine.backend: native")
         self.counters: Counter[str] = Counter(steps=0, preemptions=0, drafted_tokens=0, accepted_tokens=0)
         self.cache_use = 0.0
+        self._checkpoint = checkpoint
+        # A row's samples are submitted one after another, and share its decoded images.
+        self._pixels = lru_cache(maxsize=1)(lambda images: [image.pixels() for image in images])
         self._causes = Causes()
         self._engine = _start(arguments, lambda config, index: _Recorder(self), self._causes)
         self._adapter = LoRARequest("adapter", 1, str(checkpoint.adapter.folder)) if checkpoint.adapter else None
@@ -74,6 +79,8 @@ class Client:
                 flat_logprobs=True,
             )
             prompt = {"type": "token", "prompt_token_ids": submission.tokens}
+            if submission.images:
+                prompt = self._with_images(submission)
             self._engine.add_request(key, prompt, parameters, lora_request=self._adapter)
         except (VLLMClientError, ValueError) as error:
             raise invalid_row(f"vLLM refused the row: {error}") from None
@@ -92,6 +99,26 @@ class Client:
     def close(self) -> None:
         self._engine.engine_core.shutdown()
         self._causes.close()
+
+    def _with_images(self, submission: Submission) -> Any:
+        """vLLM's form of a prompt with images. It takes one marker for each, and puts in the image's tokens itself."""
+        tokens, images = list(submission.tokens), tuple(placed.image for placed in submission.images)
+        for placed in reversed(submission.images):
+            tokens[placed.start : placed.end] = [marker_token(self._checkpoint)]
+        prompt = {
+            "prompt_token_ids": tokens,
+            "multi_modal_data": {"image": self._pixels(images)},
+            "multi_modal_uuids": {"image": [image.name for image in images]},
+        }
+        try:
+            (rendered,) = self._engine.renderer.render_cmpl([prompt])
+        except Exception as error:  # an image processor may raise anything
+            raise invalid_row(f"vLLM refused the row's images: {error}", "image") from None
+        if tokens != submission.tokens and list(rendered["prompt_token_ids"]) != submission.tokens:
+            raise RowError(
+                "engine_error", "vLLM gives the image other tokens than were planned; try engine.backend: native"
+            )
+        return rendered
 
     def _load_adapter(self) -> None:
         """Left to the first request, a failure here would kill the engine."""

@@ -15,10 +15,10 @@ from draftline.decoding.types import Delta, Request, Result, Update
 from draftline.devices import cpu_threads, gpu_index
 from draftline.engine.checks import RequestChecker
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
-from draftline.engine.vllm.checks import decoding_gaps
+from draftline.engine.vllm.checks import decoding_gaps, image_gaps
 from draftline.engine.vllm.rows import Guide, Output, SampledTrack, Track, Tracks
 from draftline.engine.vllm.sampling import constraint_of
-from draftline.errors import RowError, invalid_row
+from draftline.errors import DraftlineError, RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 
 
@@ -44,15 +44,20 @@ class VllmEngine:
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         for name, value in default_environment(on_gpu=on_gpu, threads=cpu_threads()).items():
             os.environ.setdefault(name, value)
-        from draftline.engine.vllm.client import Client  # vLLM reads some of the environment as it is imported
-
         self._checker = RequestChecker(self._checkpoint)
         self._keys = map(str, itertools.count())
         self._rows: dict[Request, Tracks] = {}
         self._in_flight: dict[str, Track] = {}
         self._counters: Counter[str] = Counter(prompt_tokens=0, cached_prompt_tokens=0, generated_tokens=0)
+        self._held: list[Request] = []
+        """Requests that wait for the vision tower to be loaded."""
+        self._tower_failure: RowError | None = None
+        if settings.engine.vllm_args.get("language_model_only"):
+            self._tower_failure = invalid_row(
+                "images need the vision tower; remove engine.vllm_args.language_model_only"
+            )
         with turn_to_start(settings):
-            self._client = Client(arguments, self._checkpoint, on_gpu=on_gpu)
+            self._start(arguments)
             self._warm_up()
 
     @property
@@ -73,23 +78,22 @@ class VllmEngine:
 
     def add(self, request: Request) -> None:
         self._check(request)
-        matcher = self._checker.matcher(request)
-        guide = Guide(matcher, constraint_of(request, self._checker.grammars)) if matcher else None
-        row = self._rows[request] = Tracks(request, self._checkpoint, self._client.max_length, guide)
-        try:
-            for track in row.tracks:
-                self._submit(row, track)
-        except RowError:
-            self.cancel(request)
-            raise
+        if self._held or (request.images and self._arguments.get("language_model_only")):
+            self._held.append(request)
+        else:
+            self._begin(request)
 
     def cancel(self, request: Request) -> None:
+        if request in self._held:
+            self._held.remove(request)
         if row := self._rows.pop(request, None):
             self._client.abort(list(row.in_flight))
             for key in row.in_flight:
                 del self._in_flight[key]
 
     def step(self) -> list[Update]:
+        if self._held and not self._rows:
+            return self._load_tower()
         deltas: defaultdict[Request, list[Delta]] = defaultdict(list)
         results: dict[Request, Result] = {}
         for key, output in self._client.outputs() if self.busy else []:
@@ -111,7 +115,7 @@ class VllmEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._rows)
+        return bool(self._rows or self._held)
 
     def stats(self) -> dict[str, float]:
         running = sum(row.started for row in self._rows.values())
@@ -121,13 +125,42 @@ class VllmEngine:
             **self._counters,
             **self._client.counters,
             "running_requests": running,
-            "waiting_requests": len(self._rows) - running,
+            "waiting_requests": len(self._rows) + len(self._held) - running,
             "pages_used": round(cache_use * self._client.pages),
             "pages_total": self._client.pages,
         }
 
     def close(self) -> None:
         self._client.close()
+
+    def _start(self, arguments: dict[str, Any]) -> None:
+        from draftline.engine.vllm.client import Client  # vLLM reads some of the environment as it is imported
+
+        self._client = Client(arguments, self._checkpoint, on_gpu=self._on_gpu)
+        self._arguments = arguments
+
+    def _load_tower(self) -> list[Update]:
+        """Starts vLLM again with its vision tower, then adds the held requests. Returns those that it refuses.
+
+        vLLM begins without the tower, which takes memory from the cache and needs libraries that text does not.
+        """
+        held, self._held, updates = self._held, [], []
+        if any(request.images for request in held):
+            counters, same = self._client.counters, self._arguments | {"max_model_len": self._client.max_length}
+            self._client.close()
+            with turn_to_start(self._settings):
+                try:
+                    self._start(same | {"language_model_only": False})
+                except DraftlineError as error:
+                    self._tower_failure = RowError("engine_error", f"with its vision tower, {error}", "image")
+                    self._start(same)
+            self._client.counters.update(counters)
+        for request in held:
+            try:
+                self.add(request)
+            except RowError as error:
+                updates.append(Update(request, result=Result.failed(request.id, error)))
+        return updates
 
     def _warm_up(self) -> None:
         """vLLM compiles its logprob code on first use, for one row and again for several. That belongs to loading."""
@@ -139,9 +172,11 @@ class VllmEngine:
             counters.subtract(counters.copy())
 
     def _check(self, request: Request) -> None:
+        if request.images and self._tower_failure:
+            raise self._tower_failure
         gaps = list(decoding_gaps(self._settings, request.decoding, on_gpu=self._on_gpu))
         if request.images:
-            gaps.append("images")
+            gaps += image_gaps(request, self._checkpoint)
         if request.logits_processor or request.stop_condition:
             gaps.append("logits_processor or stop_condition")
         if gaps:
@@ -153,6 +188,17 @@ class VllmEngine:
             raise RowError(
                 "prompt_too_long", f"the prompt has {length} tokens, too many for vLLM's context of {limit}", "prompt"
             )
+
+    def _begin(self, request: Request) -> None:
+        matcher = self._checker.matcher(request)
+        guide = Guide(matcher, constraint_of(request, self._checker.grammars)) if matcher else None
+        row = self._rows[request] = Tracks(request, self._checkpoint, self._client.max_length, guide)
+        try:
+            for track in row.tracks:
+                self._submit(row, track)
+        except RowError:
+            self.cancel(request)
+            raise
 
     def _submit(self, row: Tracks, track: Track) -> None:
         if track.submission:

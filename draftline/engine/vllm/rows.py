@@ -55,7 +55,9 @@ class Track:
 
     def take(self, output: Output) -> None:
         """The answer to `to_score`, which comes whole."""
-        positions = self._picks(output.prompt + output.tokens)
+        assert self.submission
+        # vLLM may have given an image more tokens than our prompt has for it. Only a continuation is scored then.
+        positions = self._picks((output.prompt + output.tokens)[-len(self.submission.tokens) :])
         prompt_positions = len(self.request.prompt_token_ids) - 1
         self.prompt, self.tokens = positions[:prompt_positions], positions[prompt_positions:] or positions
         self.submission = None
@@ -82,7 +84,10 @@ class Track:
         ]
 
     def _score(self, continuation: list[int]) -> None:
-        self.submission = to_score(self.request.prompt_token_ids + continuation, self.request.decoding.top_logprobs)
+        request = self.request
+        self.submission = to_score(
+            request.prompt_token_ids + continuation, request.decoding.top_logprobs, request.images
+        )
 
 
 class ScoredTrack(Track):

@@ -7,7 +7,7 @@ from typing import Any
 
 from draftline.configs import DecodingConfig
 from draftline.decoding.grammar import Grammars, grammar_of
-from draftline.decoding.types import Request
+from draftline.decoding.types import PromptImage, Request
 
 _RESHAPING = (
     *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
@@ -24,6 +24,7 @@ class Submission:
     tokens: list[int]
     sampling: dict[str, Any]
     constraint: dict[str, Any] | None = None
+    images: tuple[PromptImage, ...] = ()
 
 
 def to_sample(
@@ -42,16 +43,18 @@ def to_sample(
         "logprobs": decoding.top_logprobs,
         "prompt_logprobs": decoding.top_logprobs if scores_prompt else None,
     }
-    return Submission(request.prompt_token_ids, sampling, constraint)
+    return Submission(request.prompt_token_ids, sampling, constraint, request.images)
 
 
-def to_score(tokens: list[int], top_logprobs: int) -> Submission:
+def to_score(tokens: list[int], top_logprobs: int, images: tuple[PromptImage, ...] = ()) -> Submission:
     """Score every token from the second on.
 
     vLLM must generate something, so the last token is forced rather than given. That lets it sit at the context limit.
     """
     sampling = {"temperature": 0.0, "max_tokens": 1, "allowed_token_ids": tokens[-1:]}
-    return Submission(tokens[:-1], sampling | {"logprobs": top_logprobs, "prompt_logprobs": top_logprobs})
+    return Submission(
+        tokens[:-1], sampling | {"logprobs": top_logprobs, "prompt_logprobs": top_logprobs}, images=images
+    )
 
 
 def knows_sampling_logprobs(decoding: DecodingConfig) -> bool:

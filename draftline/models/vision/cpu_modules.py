@@ -47,8 +47,8 @@ def _attend(
 
     def one_head(head: int) -> Tensor:
         with single_threaded_torch():
-            parts = (each[:, head : head + 1].contiguous() for each in (query, key, value))
-            return nn.functional.scaled_dot_product_attention(*parts, scale=scaling)[:, 0]
+            queries, keys, values = (each[:, head : head + 1].contiguous() for each in (query, key, value))
+            return nn.functional.scaled_dot_product_attention(queries, keys, values, scale=scaling)[:, 0]
 
     with ThreadPoolExecutor(int(team()[parallel.THREADS])) as threads:
         return torch.stack(list(threads.map(one_head, range(query.shape[1]))), dim=2), None

@@ -25,6 +25,7 @@ from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.generate import Generate
 from draftline.pipelines.steps.part import WholeSet
 from draftline.pipelines.store.folder import discard_staging, parent_digest, refuse_occupied, staging_of
+from draftline.pipelines.store.images import ImageStore
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.journal import paid_tokens
 from draftline.pipelines.store.locations import Location, StorageError, storage_refusals
@@ -108,7 +109,8 @@ class Run:
                 if not self._is_new:  # another driver was first
                     self.job = Job.open(config, functions, options.limit, begun, old)
             self.output = begun
-            self._reader = self.job.input.reader(begun.folders[0].manifest.plan, begun.staging)
+            images = ImageStore(location) if any(isinstance(step, Generate) for step in self.job.steps) else None
+            self._reader = self.job.input.reader(begun.folders[0].manifest.plan, begun.staging, images)
             names = [step.name for step in self.job.steps]
             self.inventories = dict(zip(names, begun.inventories(verify=options.verify), strict=True))
             for folder, inventory in zip(begun.folders, self.inventories.values(), strict=True):

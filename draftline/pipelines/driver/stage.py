@@ -19,8 +19,10 @@ from draftline.errors import RefusedError, invalid_row
 from draftline.pipelines.config import JobConfig
 from draftline.pipelines.driver.executors import calls_to_fill
 from draftline.pipelines.driver.ray_executor import actor_pool
+from draftline.pipelines.generation.images import read_images
 from draftline.pipelines.generation.samples import Samples
 from draftline.pipelines.input.columns import check_prompt_source
+from draftline.pipelines.input.images import JobImages
 from draftline.pipelines.input.source import Source
 from draftline.pipelines.steps.generate import Generate
 from draftline.prompts.arrow_records import as_records, record_values
@@ -62,6 +64,8 @@ def generate_with(loader: Loader, dataset: "ray.data.Dataset", config: JobConfig
     if may_repeat and config.input.id_column in (None, "id"):
         dataset = dataset.sort("id").map_batches(_with_unique_ids, batch_size=None, batch_format="pyarrow")
     step.check(loader)
+    step.image_columns(columns or [])
+    images = JobImages.of(config.input)
     pool = plan_pool(step.settings)
     if not pool.room:
         pool = await_pool(step.settings)
@@ -78,14 +82,15 @@ def generate_with(loader: Loader, dataset: "ray.data.Dataset", config: JobConfig
         results.context.wait_for_min_actors_s = _WAIT_FOR_ACTORS_S
     return results.map_batches(
         GenerateActor,
-        fn_constructor_args=(step, loader, RemoteLedger(pool.actors)),
+        fn_constructor_args=(step, loader, RemoteLedger(pool.actors), images),
         batch_size=rows_per_block,
         **actor_pool(pool, calls_to_fill(config, rows_per_block)),
     )
 
 
 class GenerateActor:
-    def __init__(self, step: Generate, loader: Loader, ledger: RemoteLedger) -> None:
+    def __init__(self, step: Generate, loader: Loader, ledger: RemoteLedger, images: JobImages) -> None:
+        self._images = images.reader("")
         self._step, self._model = step, Model(step.settings, loader, ledger.join())
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -103,6 +108,7 @@ class GenerateActor:
         rows = [
             self._row(row_id, record or {}, source) for row_id, record in zip(ids, record_values(records), strict=True)
         ]
+        read_images(rows, [self._images] * len(rows))
         if self._step.settings.input.final_assistant is None and (
             answered := sum(ends_with_assistant(r.prompt) for r in rows)
         ):
@@ -116,7 +122,9 @@ class GenerateActor:
     def _row(self, row_id: str | None, record: dict[str, Any], source: Source) -> Row:
         if row_id is None:
             return Row("", "a row", self._step.settings.decoding, error=invalid_row(f"its {source.id_column} is empty"))
-        return self._step.prompting.row(row_id, f"row {row_id!r}", record, source)
+        return self._step.prompting.row(
+            row_id, f"row {row_id!r}", record, source, self._step.image_columns(list(record))
+        )
 
 
 def _source(columns: list[str], config: InputConfig) -> Source:

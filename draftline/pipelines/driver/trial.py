@@ -19,6 +19,7 @@ from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.generate import Generate
 from draftline.pipelines.store.folder import OutputFolder
 from draftline.pipelines.store.locations import Location
+from draftline.prompts.conversation import text_of
 
 _CHARACTERS_SHOWN = 2000
 _OF_A_REPLY = ("reasoning", "content", "tool_calls", "finish_reason", "score")
@@ -72,7 +73,7 @@ def _described(step: Step[Any], rows: list[dict[str, Any]], executor: Executor) 
 
 def _prompt(step: Generate, row: dict[str, Any], executor: Executor) -> str:
     if row["prompt_messages"]:
-        return "\n".join(f"[{turn['role']}] {turn['content']}" for turn in json.loads(row["prompt_messages"]))
+        return "\n".join(f"[{turn['role']}] {text_of(turn)}" for turn in json.loads(row["prompt_messages"]))
     if step.account:
         return str(json.loads(row["prompt_options"])["prompt"])
     return str(executor.loader.checkpoint(step.settings).tokenizer.decode(row["prompt_token_ids"]))

@@ -19,6 +19,7 @@ from draftline.pipelines.export.training_lines import TrainingLines
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.folder import OutputFolder
+from draftline.pipelines.store.images import ImageStore
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.manifest import Manifest
 from draftline.pipelines.store.parts import FORMAT_VERSION, input_values
@@ -108,7 +109,7 @@ class Dataset:
     def _stored(self) -> Iterator[LineStore]:
         with scratch_folder() as folder:
             parts = map(self._lines_of, self.inventory.done)
-            store = LineStore(folder, parts, unique=self.options.unique)
+            store = LineStore(folder, parts, ImageStore(self.output.location), unique=self.options.unique)
             self._selection.left_out["repeat(s)"] = store.repeats
             yield store
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from draftline.errors import DraftlineError
+from draftline.images import thumbnail
 from draftline.pipelines.export.figures import Place
 from draftline.pipelines.export.json_lines import python_values
 from draftline.pipelines.export.lineage import Lineage
@@ -17,10 +18,13 @@ from draftline.pipelines.export.row_values import RowValue, Scope
 from draftline.pipelines.export.selection import is_condition
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.folder import OutputFolder
+from draftline.pipelines.store.images import ImageStore
 from draftline.pipelines.store.rows import FIXED_COLUMNS
+from draftline.prompts.conversation import image_paths, text_of
 
 # Columns of some kinds of step, which are too long for a heading or are shown elsewhere.
 _NOT_IN_HEADING = ("embedding", "item", "duplicate_of", "duplicate_of_index", "contaminated_by", "contaminated_text")
+_MOST_THUMBNAILS, _THUMBNAIL_PIXELS = 4, 160
 _TOKEN_LISTS = (
     *("token_ids", "token_logprobs", "sampling_logprobs", "prompt_token_ids", "prompt_logprobs"),
     *("top_token_ids", "top_logprobs"),
@@ -39,6 +43,8 @@ class Example:
     """The text that `dedup` or `decontaminate` looked at."""
     failed_keep: bool = False
     """Whether its `drop_reason` is a condition of `keep`."""
+    thumbnails: Sequence[str] = ()
+    """Of the prompt's first images, as data URLs."""
 
     @property
     def question(self) -> str:
@@ -47,9 +53,11 @@ class Example:
 
 
 class Examples:
-    def __init__(self, folder: OutputFolder, lineage: Lineage, scope: Scope, by: RowValue | None) -> None:
+    def __init__(
+        self, folder: OutputFolder, lineage: Lineage, scope: Scope, by: RowValue | None, images: ImageStore
+    ) -> None:
         manifest = folder.manifest
-        self._folder, self._by = folder, by
+        self._folder, self._by, self._images = folder, by, images
         self._own = [name for name in scope.stored.names if name not in (*FIXED_COLUMNS, *_NOT_IN_HEADING)]
         # A step that only scores is shown with the reply that it scored.
         writer, writers = lineage.writer(manifest.name), lineage.writers()
@@ -81,7 +89,11 @@ class Examples:
         turns = self._prompt(unit, reply, row) + _reply_turns(reply)
         compared = _value(self._compared, part, number) if self._compared else turns[-1][1]
         failed_keep = not row["kept"] and is_condition(self._folder.manifest, row["drop_reason"])
-        return Example(row, values, turns, str(compared), failed_keep)
+        return Example(row, values, turns, str(compared), failed_keep, self._thumbnails(reply))
+
+    def _thumbnails(self, reply: dict[str, Any]) -> list[str]:
+        paths = image_paths(json.loads(reply["prompt_messages"] or "[]"))[:_MOST_THUMBNAILS]
+        return [thumbnail(data, _THUMBNAIL_PIXELS) for path in paths if (data := self._images.find(path))]
 
     def _prompt(self, unit: Unit, reply: dict[str, Any], row: dict[str, Any]) -> list[tuple[str, str]]:
         if reply["prompt_messages"]:
@@ -113,6 +125,6 @@ def _reply_turns(reply: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _message_turns(message: dict[str, Any]) -> list[tuple[str, str]]:
     calls = [call.get("function", call) for call in message.get("tool_calls") or []]
-    turns = [("reasoning", message.get("reasoning_content")), (message["role"], message.get("content"))]
+    turns = [("reasoning", message.get("reasoning_content")), (message["role"], text_of(message))]
     turns += [("call", f"{call.get('name')}({call.get('arguments', '')})") for call in calls]
     return [(role, str(text)) for role, text in turns if text]

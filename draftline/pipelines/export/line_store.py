@@ -14,10 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from draftline.errors import RefusedError
+from draftline.pipelines.export.images import IMAGES, data_urls, has_images, in_vision_layout, with_image_column
 from draftline.pipelines.export.json_lines import MESSAGE_LISTS, TEMPLATE_OPTIONS, Line, encode, python_values
 from draftline.pipelines.export.scratch import scratch_database, writing_scratch
+from draftline.pipelines.store.images import ImageStore
 
 _PLAIN_MESSAGE = pa.struct({"role": pa.string(), "content": pa.string()})
+_LINES_WITH_IMAGES_AT_A_TIME = 32
 _CALL_IDS = ("id", "tool_call_id")
 
 
@@ -38,12 +42,13 @@ class Lines(NamedTuple):
 
 
 class LineStore:
-    def __init__(self, folder: Path, parts: Iterable[Lines], *, unique: bool) -> None:
+    def __init__(self, folder: Path, parts: Iterable[Lines], images: ImageStore, *, unique: bool) -> None:
         """Reads all of `parts`. With `unique`, a line that repeats an earlier one is dropped."""
         self._path, self._count = folder / "lines", 0
         self._names: set[str] = set()
         self._plain_messages = True
-        self._has_siblings = False
+        self._has_siblings = self._has_images = False
+        self._images = images
         with writing_scratch(), self._path.open("wb") as file:
             for lines in parts:
                 self._survey(lines)
@@ -57,11 +62,10 @@ class LineStore:
             for row, (line_id, conversation) in enumerate(
                 zip(self._ids(part).to_pylist(), part.conversations, strict=True)
             ):
-                yield {
-                    "id": line_id,
-                    **self._filled(conversation),
-                    **{name: each[row] for name, each in columns.items()},
-                }
+                conversation = self._filled(conversation)
+                if self._has_images:
+                    conversation[IMAGES] = data_urls(self._images, conversation[IMAGES])
+                yield {"id": line_id, **conversation, **{name: each[row] for name, each in columns.items()}}
 
     def tables(self) -> Iterator[tuple[pa.Table, pa.ChunkedArray]]:
         """Each part's lines as a table, with their source rows' ids."""
@@ -69,7 +73,10 @@ class LineStore:
         for part in self._parts():
             conversations = list(map(self._filled, part.conversations))
             columns = {name: self._column(name, [each.get(name) for each in conversations]) for name in names}
-            yield pa.table({"id": self._ids(part), **columns, **part.columns}), part.keys["root_id"]
+            table = pa.table({"id": self._ids(part), **columns, **part.columns})
+            if self._has_images:
+                table = with_image_column(table, 1 + len(names), self._images, [each[IMAGES] for each in conversations])
+            yield table, part.keys["root_id"]
 
     def _survey(self, lines: Lines) -> None:
         self._count += len(lines.conversations)
@@ -78,6 +85,9 @@ class LineStore:
             self._names.update(conversation)
             messages = (message for name in MESSAGE_LISTS for message in conversation.get(name, []))
             self._plain_messages = self._plain_messages and all(map(_is_plain, messages))
+            self._has_images = self._has_images or (not self._plain_messages and has_images(conversation))
+        if self._has_images and IMAGES in map(str.lower, lines.columns):
+            raise RefusedError(f"--column {IMAGES}: the export has a column of that name; choose another", "--column")
 
     def _stored(self) -> Iterator[tuple[int, Lines]]:
         """Each part's lines, after the number of its first."""
@@ -89,7 +99,9 @@ class LineStore:
 
     def _parts(self) -> Iterator[Lines]:
         for start, lines in self._stored():
-            yield lines.take(np.flatnonzero(self._wanted[start : start + len(lines.conversations)]))
+            rows = np.flatnonzero(self._wanted[start : start + len(lines.conversations)])
+            pieces = 1 + len(rows) // _LINES_WITH_IMAGES_AT_A_TIME if self._has_images else 1
+            yield from map(lines.take, np.array_split(rows, pieces))
 
     def _first_of_each(self) -> np.ndarray:
         """For each line, whether it is the first with its conversation or, if it has none, with its columns."""
@@ -116,6 +128,8 @@ class LineStore:
 
     def _filled(self, conversation: Line) -> Line:
         """TRL unpacks `chat_template_kwargs`, so once one line has them, no line's may be null."""
+        if self._has_images:
+            conversation = in_vision_layout(conversation)
         if "chat_template_kwargs" in self._names:
             return conversation | {"chat_template_kwargs": conversation.get("chat_template_kwargs", {})}
         return conversation

@@ -20,6 +20,7 @@ from draftline.pipelines.export.selection import is_condition
 from draftline.pipelines.export.status import JobReport
 from draftline.pipelines.export.target import refuse_target, writing
 from draftline.pipelines.functions import Functions
+from draftline.pipelines.store.images import ImageStore
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.locations import Location
 from draftline.pipelines.store.manifest import Manifest
@@ -58,7 +59,7 @@ def write_page(
     steps = []
     for (folder, inventory), scope, rank, grouping in zip(shown, scopes, ranks, groups, strict=True):
         figures = Figures.of(folder, inventory.done, rank, grouping)
-        examples = Examples(folder, Lineage(whole, folder.manifest), scope, rank)
+        examples = Examples(folder, Lineage(whole, folder.manifest), scope, rank, ImageStore(whole.location))
         own = report.steps.get(folder.manifest.name, report)
         steps.append(
             _Step(folder.manifest, own, figures, examples.read(list(inventory.done), figures.examples), bool(rank))

@@ -1,5 +1,6 @@
 """`draftline train-head`: a job's output folder in, a head's folder out."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -13,11 +14,12 @@ from draftline.models.checkpoint import Checkpoint
 from draftline.pipelines.driver.progress import progress_bar
 from draftline.pipelines.store.folder import OutputFolder
 from draftline.pipelines.store.manifest import Manifest
+from draftline.prompts.conversation import image_paths
 from draftline.training.features import Example
 from draftline.training.train import REPORT_DRAFTS, Limits, Report, ShowProgress, train_head
 
 _EPOCHS, _MINUTES, _ROWS = 6, 25.0, 50_000
-_COLUMNS = ["id", "prompt_token_ids", "token_ids", "finish_reason"]
+_COLUMNS = ["id", "prompt_token_ids", "token_ids", "finish_reason", "prompt_messages"]
 
 
 def train_head_from_output(
@@ -29,7 +31,9 @@ def train_head_from_output(
     settings = _engine_settings(job.manifest)
     rows = sum(1 for _ in islice(_examples(job), max_rows or _ROWS))
     if not rows:
-        raise RefusedError(f"{output} holds no generated rows; train on the output of a sampling or beam job")
+        raise RefusedError(
+            f"{output} holds no generated rows without images; train on the output of a sampling or beam job"
+        )
     folder = _empty_folder(to)
     decoding = job.manifest.config.decoding
     decoding = decoding.override({"n": 1}) if decoding.strategy == "sample" else DecodingConfig(temperature=0)
@@ -61,7 +65,10 @@ def _engine_settings(manifest: Manifest) -> EngineSettings:
 def _examples(job: OutputFolder) -> Iterator[Example]:
     for table in job.tables(_COLUMNS):
         for row in table.to_pylist():
-            if row["finish_reason"] in ("stop", "length"):
+            # Training reads tokens alone, which say nothing of an image.
+            if row["finish_reason"] in ("stop", "length") and not image_paths(
+                json.loads(row["prompt_messages"] or "[]")
+            ):
                 yield Example(row["id"], row["prompt_token_ids"], row["token_ids"])
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from draftline.errors import RefusedError
+from draftline.errors import RefusedError, RowError
 from draftline.pipelines.export.json_lines import Line
 from draftline.pipelines.export.line_store import content_digest
 from draftline.pipelines.export.lineage import Lineage
@@ -19,7 +19,8 @@ from draftline.pipelines.export.options import ExportOptions
 from draftline.pipelines.export.reply_forms import ReplyForms
 from draftline.pipelines.export.row_values import RowValue, Scope
 from draftline.pipelines.store.manifest import Manifest
-from draftline.prompts.conversation import Message, whole_conversation
+from draftline.prompts.conversation import Message, image_paths, text_of, whole_conversation
+from draftline.prompts.image_sources import with_images
 
 _OF_A_REPLY = (
     *("id", "index", "text", "content", "reasoning", "tool_calls", "turns"),
@@ -117,7 +118,11 @@ class TrainingLines:
             first = next((turn for turn in prompt if turn["role"] == "user"), None)
             if first is None or not new_prompt.strip():
                 return self._leave_out("reply(ies) for which --prompt is empty, or that follow no user turn")
-            first["content"] = new_prompt
+            images, first["content"] = image_paths([first]), new_prompt
+            try:
+                first |= with_images([first], images)[0] if images else {}
+            except RowError:
+                return self._leave_out("reply(ies) for which --prompt has another number of <image> than of images")
         if any(_holds(turn, text) for text in unfinished for turn in prompt):
             return self._leave_out("conversation(s) in which an earlier turn was cut off")
         options = {name: given[name] for name in ("tools", "chat_template_kwargs") if given.get(name)}
@@ -162,7 +167,7 @@ def _keys(rows: pa.Table) -> pa.ChunkedArray:
 
 def _holds(turn: Message, reply: str) -> bool:
     """Whether a turn of a prompt is, or quotes, an earlier step's reply."""
-    content = turn["content"].strip() if isinstance(turn.get("content"), str) else ""
+    content = text_of(turn).strip()
     if len(reply) >= _SHORTEST_QUOTE:
         return reply in content
     return content == reply and bool(reply or (turn["role"] == "assistant" and not turn.get("tool_calls")))

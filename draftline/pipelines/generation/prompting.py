@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from draftline.configs import DecodingConfig, InputConfig
 from draftline.errors import RowError, invalid_row
 from draftline.openai_format import batch_call
+from draftline.pipelines.generation.images import read_images
 from draftline.pipelines.input.rows import BATCH
 from draftline.pipelines.input.source import Source, SourceRows
 from draftline.prompts.arrow_records import record_values
-from draftline.prompts.columns import find_column, fold, missing_column
+from draftline.prompts.columns import find_column, fold, image_columns, missing_column
 from draftline.prompts.conversation import Message, whole_conversation
 from draftline.prompts.layouts import RecordRules
 from draftline.prompts.rows import Row
@@ -39,7 +40,7 @@ class Prompting:
         history: str | None = None,
         replaces_system: bool = False,
     ) -> None:
-        self._decoding, self._path, self._depth = decoding, path, depth
+        self._config, self._decoding, self._path, self._depth = config, decoding, path, depth
         self._history, self._replaces_system = history, replaces_system
         texts = {f"continuations[{number}]": text for number, text in enumerate(continuations)}
         self._templates = {name: Template(text, name, needs_column=False) for name, text in texts.items()}
@@ -47,14 +48,16 @@ class Prompting:
         render = None
         if config.template is not None:
             texts["template"] = config.template
-            # A later step may ask every row the same, as when it continues a conversation.
-            self._templates["template"] = Template(config.template, "template", needs_column=not depth)
+            self._templates["template"] = Template(config.template, "template", needs_column=False)
             render = partial(self._prompt, self._templates["template"])
         self._rules = RecordRules(config, decoding, render)
         self._fields = {name: _fields_used(text) for name, text in texts.items()}
 
     def check(self, inputs: pa.Schema) -> None:
         """Refuses a template that names what its rows will not have."""
+        # Rows may be asked the same if each has its image, or follows an earlier step, as in a conversation.
+        if self._config.template is not None and not (self._depth or image_columns(self._config, inputs.names)):
+            Template(self._config.template, "template")
         for name, template in self._templates.items():
             for variable in template.variables:
                 if not find_column(tuple(inputs.names), (variable,)):
@@ -65,8 +68,11 @@ class Prompting:
                 if unknown := sorted(self._fields[name].get(fold(step), set()) - {_WHOLE, *known}):
                     raise missing_column(f"{name} uses {step}.{unknown[0]}, which that step lacks", known, "correct it")
 
-    def rows(self, ids: Sequence[str], given: pa.Table, source: SourceRows) -> list[Row]:
-        """A row with each of `ids`, for each of the `given` rows, all of which descend from rows of `source`."""
+    def rows(self, ids: Sequence[str], given: pa.Table, source: SourceRows, images: Sequence[str] = ()) -> list[Row]:
+        """A row with each of `ids`, for each of the `given` rows, all of which descend from rows of `source`.
+
+        `images` names the columns whose images the prompts get.
+        """
         roots = pc.index_in(given["root_id"], source.ids).to_pylist() if self._path else range(len(given))
         records, rows = source.records(), []
         for row_id, root, steps in zip(ids, roots, self._step_values(given), strict=True):
@@ -75,10 +81,16 @@ class Prompting:
                 rows.append(Row(row_id, origin, self._decoding, error=invalid_row(error)))
                 continue
             record = records[root] or {}
-            rows.append(self.row(row_id, origin, {**record, **steps} if steps else record, source.sources[root]))
+            rows.append(
+                self.row(row_id, origin, {**record, **steps} if steps else record, source.sources[root], images)
+            )
+        readers = {each.name: source.images.reader(each.name) for each in set(source.sources)}
+        read_images(rows, [readers[source.sources[root].name] for root in roots])
         return rows
 
-    def row(self, row_id: str, origin: str, values: Mapping[str, Any], source: Source) -> Row:
+    def row(
+        self, row_id: str, origin: str, values: Mapping[str, Any], source: Source, images: Sequence[str] = ()
+    ) -> Row:
         try:
             if source.format == BATCH and "template" not in self._templates:
                 call = batch_call(values, self._decoding)
@@ -88,7 +100,12 @@ class Prompting:
                 # A source row's own decoding settings are for the steps that generate from it directly.
                 own = {**values, "decoding": None} if self._depth else values
                 row = self._rules.fields(
-                    own, source.prompt_column, from_arrow=source.from_arrow, id=row_id, origin=origin
+                    own,
+                    source.prompt_column,
+                    from_arrow=source.from_arrow,
+                    id=row_id,
+                    origin=origin,
+                    image_columns=images,
                 )
             if self._continuations and not row.error:
                 row.continuation = [template.render(values) for template in self._continuations]

@@ -53,7 +53,7 @@ class Rounds:
         """The model calls this only when its engine is about to need rows, so the first call reads them."""
         if self._paused:
             self._part.waited += time.time() - self._paused
-            return Batch(self._samples.requests(self._wanted), self._given.nbytes, follow_up=self._follow_up())
+            return Batch(self._samples.requests(self._wanted), self._held_bytes, follow_up=self._follow_up())
         step, part = self._step, self._part
         self._given = step.parent.read(part, replies=False)
         rows = step.rows(self._given, part.source)
@@ -63,12 +63,17 @@ class Rounds:
         requests = self._samples.requests()
         part.totals.not_reused = dict(+stored[-1].misses) if part.old else {}
         part.tally.rows, part.tally.rows_done = len(rows), len(rows) - len(requests)
-        return Batch(requests, self._given.nbytes, part.tally, self._follow_up())
+        return Batch(requests, self._held_bytes, part.tally, self._follow_up())
 
     def _follow_up(self) -> FollowUp | None:
         """With `call_tools`, what takes a row on from its first turn."""
         loop = self._step.tool_loop(self._model.source, self._part.journal)
         return loop and (lambda request, first, ask: loop.run(self._samples.row_of(request), request, first, ask))
+
+    @property
+    def _held_bytes(self) -> int:
+        """The source rows may be far the larger, since they still hold their images."""
+        return max(self._given.nbytes, self._part.source.nbytes)
 
     def _stored(self, ids: Sequence[str]) -> list[StoredCandidates]:
         part, source, stored = self._part, self._model.source, []

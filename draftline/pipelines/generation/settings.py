@@ -36,7 +36,7 @@ class UntilConfig(Section):
 class GenerateConfig(StepConfig):
     overrides: ClassVar[tuple[str, ...]] = (
         *("model", "decoding", "speculation", "engine", "cluster"),
-        *("template", "system", "tools", "chat_template_kwargs"),
+        *("template", "system", "image_column", "tools", "chat_template_kwargs"),
     )
 
     history: str | None = None
@@ -46,6 +46,7 @@ class GenerateConfig(StepConfig):
     max_turns: int = Field(8, ge=1, le=_MOST_TURNS)
     template: str | None = None
     system: str | None = None
+    image_column: str | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     model: ModelConfig | None = None
@@ -195,7 +196,7 @@ def _input(base: InputConfig, own: GenerateConfig, is_later: bool, continued: In
         "tools": chat.tools,
         "chat_template_kwargs": chat.chat_template_kwargs | (own.chat_template_kwargs or {}),
     }
-    values |= {name: getattr(own, name) for name in own.model_fields_set & {"system", "tools"}}
+    values |= {name: getattr(own, name) for name in own.model_fields_set & {"system", "tools", "image_column"}}
     if own.template is not None:
         values |= {"template": own.template, "prompt_column": None}
     if is_later and own.template is not None:

@@ -1,7 +1,7 @@
 """Checking a job's settings against the columns that its input has."""
 
 from draftline.configs import InputConfig
-from draftline.prompts.columns import find_column, image_candidates, missing_column, prompt_candidates, unread_images
+from draftline.prompts.columns import find_column, image_columns, missing_column, prompt_candidates
 from draftline.prompts.template import Template
 
 _OPTIONAL_COLUMNS = (
@@ -11,14 +11,12 @@ _OPTIONAL_COLUMNS = (
 
 
 def check_named_columns(config: InputConfig, columns: list[str]) -> None:
-    """Refuse settings that name a column which is not there, or that would pass over a column of images."""
+    """Refuse settings that name a column which is not there."""
     names = tuple(columns)
     for key in _OPTIONAL_COLUMNS:
         named = getattr(config, key)
         if named not in (None, InputConfig.model_fields[key].default) and not find_column(names, (named,)):
             raise missing_column(f"no column is named {named!r}", columns, f"correct input.{key}")
-    if images := find_column(names, image_candidates(config)):
-        raise unread_images(images, "set input.image_column: null")
 
 
 def check_prompt_source(config: InputConfig, columns: list[str]) -> None:
@@ -26,7 +24,7 @@ def check_prompt_source(config: InputConfig, columns: list[str]) -> None:
     check_named_columns(config, columns)
     names = tuple(columns)
     if config.template is not None:
-        for variable in Template(config.template).variables:
+        for variable in Template(config.template, needs_column=not image_columns(config, names)).variables:
             if not find_column(names, (variable,)):
                 raise missing_column(f"input.template uses {variable!r}, which is no column", columns, "correct it")
     elif not find_column(names, prompt_candidates(config)):

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from draftline.pipelines.input.images import JobImages
 from draftline.pipelines.input.schema import conform
 from draftline.prompts.arrow_records import record_values
 
@@ -41,17 +42,22 @@ class SourceRows:
     errors: Sequence[str | None]
     """Why a row cannot be used: its record is unreadable, or it lacks its id or a cell that the prompt needs."""
     sources: Sequence[Source]
+    images: JobImages
     _raw: Sequence[pa.Array]
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self._raw)
 
     def records(self) -> list[dict[str, Any] | None]:
         """The values as the file has them, whatever other rows hold. None for an unreadable record."""
         return [record for piece in self._raw for record in record_values(piece)]
 
     @classmethod
-    def of(cls, source: Source, start: int, chunk: pa.Table, schema: pa.Schema) -> "SourceRows":
+    def of(cls, source: Source, start: int, chunk: pa.Table, schema: pa.Schema, images: JobImages) -> "SourceRows":
         """The rows of a chunk that begins at the file's record number `start`."""
         records, own_ids = chunk["record"].combine_chunks(), chunk["id"].to_pylist()
         ids = [own or positional_id(source.name, index) for index, own in enumerate(own_ids, start)]
@@ -61,7 +67,7 @@ class SourceRows:
         ]
         origins = [place_name(source.name, source.format, line) for line in chunk["line"].to_pylist()]
         inputs = _input_column(records, schema)
-        return cls(pa.array(ids, pa.string()), inputs, origins, errors, [source] * len(ids), [records])
+        return cls(pa.array(ids, pa.string()), inputs, origins, errors, [source] * len(ids), images, [records])
 
     @classmethod
     def join(cls, pieces: Iterable["SourceRows"]) -> "SourceRows":
@@ -74,6 +80,7 @@ class SourceRows:
             [origin for piece in pieces for origin in piece.origins],
             [error for piece in pieces for error in piece.errors],
             [source for piece in pieces for source in piece.sources],
+            pieces[0].images,
             [raw for piece in pieces for raw in piece._raw],
         )
 

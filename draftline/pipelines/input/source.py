@@ -15,6 +15,7 @@ from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.input.chunks import FileReader, inspected_columns, record_chunks
 from draftline.pipelines.input.files import InputFile, find_files
 from draftline.pipelines.input.hub import locate
+from draftline.pipelines.input.images import JobImages
 from draftline.pipelines.input.in_place import is_read_in_place, read_in_place
 from draftline.pipelines.input.job_results import unfinished_jobs
 from draftline.pipelines.input.plan import Plan, PlannedFile, Span, Unit
@@ -23,6 +24,7 @@ from draftline.pipelines.input.scan import FileScan, Inspector, Map, ScanTask, m
 from draftline.pipelines.input.seeds import Seeds
 from draftline.pipelines.input.staging import chunk_name, chunk_numbers, read_staged
 from draftline.pipelines.input.survey import Survey, survey_scans
+from draftline.pipelines.store.images import ImageStore
 from draftline.pipelines.store.locations import Location
 
 __all__ = ["Input", "Map", "Plan", "PlannedFile", "Source", "SourceRows", "Survey", "Unit", "UnitReader", "map_here"]
@@ -40,6 +42,7 @@ class UnitReader:
 
     plan: Plan
     staging: Location | None
+    images: JobImages
     in_place: dict[int, InputFile] = field(default_factory=dict)
     """The files that are not staged, by their position in the plan."""
     seeds: Seeds | None = None
@@ -47,7 +50,7 @@ class UnitReader:
     def read(self, unit: Unit) -> SourceRows:
         schema = self.plan.columns()
         return SourceRows.join(
-            SourceRows.of(self.plan.files[span.file].source, span.start, self._table(span), schema)
+            SourceRows.of(self.plan.files[span.file].source, span.start, self._table(span), schema, self.images)
             for span in self.plan.spans(unit)
         )
 
@@ -67,12 +70,18 @@ class Input:
     files: list[InputFile]
     skipped: list[str]
     """The names of the files that were passed over as being of another format."""
+    images: JobImages
 
     @staticmethod
     def find(config: InputConfig, output: Location | None = None, earlier: InputConfig | None = None) -> "Input":
         """Lists the files, but none inside `output`. A resume stays at the hub commits of its `earlier` settings."""
         config = _located(config, earlier)
-        return _SeedInput.of(config, earlier, output) if config.seeds else Input(config, *find_files(config, output))
+        if config.seeds:
+            return _SeedInput.of(config, earlier, output)
+        files, skipped = find_files(config, output)
+        first = files[0].location
+        folder = first.sibling(first.path.removesuffix(files[0].name).removesuffix("/") or "/")
+        return Input(config, files, skipped, JobImages.of(config, folder))
 
     def survey(
         self, decoding: DecodingConfig, limit: int | None = None, staging: Location | None = None, map: Map = map_here
@@ -129,15 +138,16 @@ class Input:
                     "began with another version of Draftline; start the job again in another folder"
                 )
 
-    def reader(self, plan: Plan, staging: Location | None) -> UnitReader:
-        return UnitReader(plan, staging, self._in_place(plan))
+    def reader(self, plan: Plan, staging: Location | None, store: ImageStore | None = None) -> UnitReader:
+        """`store` takes the images that the rows hold or name."""
+        return UnitReader(plan, staging, self.images.kept_in(store, staging), self._in_place(plan))
 
     def first_rows(self, plan: Plan, count: int) -> SourceRows:
         """Up to `count` rows, straight from the files. Large rows make it stop early, at about 16 MiB."""
         schema, pieces, size = plan.columns(), [], 0
         for file, planned in zip(self.files, plan.files, strict=False):
             for chunk in FileReader(file, self.config).chunks(min(count, planned.rows)) if planned.rows else ():
-                pieces.append(SourceRows.of(planned.source, chunk.start, chunk.table, schema))
+                pieces.append(SourceRows.of(planned.source, chunk.start, chunk.table, schema, self.images))
                 count, size = count - len(chunk.table), size + chunk.table.nbytes
                 if not count or size > _FIRST_ROWS_BYTES:
                     return SourceRows.join(pieces)
@@ -198,7 +208,7 @@ class _SeedInput(Input):
         columns = {name: _located(column, before.get(name)) for name, column in config.seeds.columns.items()}
         config = config.model_copy(update={"seeds": config.seeds.model_copy(update={"columns": columns})})
         seeds = Seeds.load(config, output)
-        return cls(config, [InputFile(Location(""), SEEDS, 0, seeds.digest())], [], seeds)
+        return cls(config, [InputFile(Location(""), SEEDS, 0, seeds.digest())], [], JobImages.of(config), seeds)
 
     def survey(
         self, decoding: DecodingConfig, limit: int | None = None, staging: Location | None = None, map: Map = map_here
@@ -216,8 +226,8 @@ class _SeedInput(Input):
     def stage_again(self, plan: Plan, units: Iterable[Unit], staging: Location, map: Map = map_here) -> None:
         pass
 
-    def reader(self, plan: Plan, staging: Location | None) -> UnitReader:
-        return UnitReader(plan, None, seeds=self.seeds)
+    def reader(self, plan: Plan, staging: Location | None, store: ImageStore | None = None) -> UnitReader:
+        return UnitReader(plan, None, self.images.kept_in(store, staging), seeds=self.seeds)
 
     def first_rows(self, plan: Plan, count: int) -> SourceRows:
         return self.reader(plan, None).read(Unit(0, 0, 0, min(count, plan.rows_total)))

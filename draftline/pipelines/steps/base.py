@@ -29,6 +29,8 @@ _RESERVED_NAMES = {
     *("row", "self", "range", "dict", "namespace", "lipsum", "cycler", "joiner", "loop"),
     *("true", "false", "none", "null", "and", "or", "not", "in", "is", "if", "else"),
 }
+# The input checks the first two itself. The others only permit, so a retry may allow what the first run did not.
+_NOT_COMPARED = ("paths", "seeds", "image_root", "fetch_images")
 _KEYS = ("id", "index", "error_code", "error_message", "input", "root_id")
 
 C = TypeVar("C", bound=StepConfig)
@@ -101,7 +103,7 @@ class Step(Generic[C]):
             before = stored.step.model_dump()
             for key, value in self.stored_step().model_dump().items():
                 yield from changed("from" if key == "sources" else key, before.get(key, self._default(key)), value)
-        yield from section_changes("input", stored.input, self.settings.input, ignored=("paths", "seeds"))
+        yield from section_changes("input", stored.input, self.settings.input, ignored=_NOT_COMPARED)
         for key, value in self.fingerprint().items():
             yield from changed(key, stored.fingerprint.get(key), value)
 
@@ -246,7 +248,7 @@ class InputStep(Step[StepConfig]):
 def input_rows(source: SourceRows, inputs: pa.Schema) -> pa.Table:
     messages = [error and f"{source.origins[row]}: {error}" for row, error in enumerate(source.errors)]
     columns = {"id": source.ids, "root_id": source.ids, "index": pa.array(np.zeros(len(source), np.int32))}
-    columns["input"] = source.inputs
+    columns["input"] = source.images.without_bytes(source.inputs)
     if any(messages):
         columns["error_message"] = pa.array(messages, pa.string())
         failed = columns["error_message"].is_valid()

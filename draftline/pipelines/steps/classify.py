@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,6 +15,7 @@ from draftline.pipelines.steps.values import Text, reads_prompts, source_prompts
 from draftline.prompts.chat.messages import clean_messages
 from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.conversation import whole_conversation
+from draftline.prompts.image_sources import has_images
 
 _OF_A_CONVERSATION = ("id", "index", "prompt_messages", "prompt_options", "content", "reasoning", "tool_calls", "turns")
 _NO_CONVERSATION = "the row has no conversation; set the step's text"
@@ -49,6 +51,7 @@ class Classify(EncoderStep[Classifier]):
             given = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
             if not (isinstance(given, list) and given and isinstance(given[0], dict)):
                 raise invalid_row(_NO_CONVERSATION)
+            _refuse_images(given)
             messages = clean_messages(given, system=config.system, final_assistant="reply")
             return self.encoder.classify_conversation(messages, options.under(row.chat))
 
@@ -63,6 +66,12 @@ class Classify(EncoderStep[Classifier]):
                 raise invalid_row(_NO_CONVERSATION)
             tools = json.loads(candidate["prompt_options"] or "{}").get("tools")
             options = ChatOptions(tools, date=self.settings.input.date)
-            return self.encoder.classify_conversation(whole_conversation(candidate), options)
+            _refuse_images(messages := whole_conversation(candidate))
+            return self.encoder.classify_conversation(messages, options)
 
         return score
+
+
+def _refuse_images(messages: list[Any]) -> None:
+    if has_images(messages):
+        raise invalid_row("the conversation has an image, which a classifier is not shown; give the step a text")

@@ -14,6 +14,7 @@ from draftline.engine.backends import Hardware
 from draftline.engine.source import LocalSource, ModelSource
 from draftline.errors import RefusedError
 from draftline.pipelines.functions import Functions
+from draftline.pipelines.generation.images import shown_columns
 from draftline.pipelines.generation.prompting import Prompting
 from draftline.pipelines.generation.rounds import Rounds
 from draftline.pipelines.generation.settings import (
@@ -101,6 +102,7 @@ class Generate(Step[GenerateConfig]):
         self.encoder(source)
         _ = self.prompting  # making it checks the templates
         self._chats = bool(settings.input.chat and source.has_chat_template)
+        self._can_see = source.can_see
         if self._continued and not (self._chats and self._continued._chats):
             raise RefusedError(f"history needs a chat template, both here and in step {self.config.history}")
 
@@ -120,6 +122,7 @@ class Generate(Step[GenerateConfig]):
         config, files = self.settings.input, [file for file in survey.files if file.rows]
         if config.template is None and config.final_assistant is None and survey.final_assistants:
             raise final_assistant_refusal(survey.final_assistants)
+        self.image_columns(survey.schema.names)
         if self.name and config.template is not None:
             check_named_columns(config, survey.schema.names)
         elif all(file.format != BATCH for file in files):
@@ -141,6 +144,7 @@ class Generate(Step[GenerateConfig]):
         self.settings = pinned(self.settings, source, resolved)
         if self.toolbox and self.config.call_tools:
             check_template(self.encoder(source), self.toolbox)
+        self._can_see = source.can_see
         self._resolved = {
             "model_revision": source.revision,
             "backend_reason": resolved.reason,
@@ -165,9 +169,21 @@ class Generate(Step[GenerateConfig]):
         kept = min(until.max_n, until.kept + drawn - 1)  # a row stops with the round that gives it enough
         return max(kept, until.max_n // _UNTIL_SLACK), kept
 
+    def image_columns(self, columns: Sequence[str]) -> list[str]:
+        """Those of the input's `columns` whose images its prompts get."""
+        follows_reply = any(isinstance(step, Generate) for step in self.ancestors)
+        return shown_columns(
+            self.settings,
+            columns,
+            can_see=self._can_see,
+            follows_reply=follows_reply,
+            has_history=bool(self._continued),
+        )
+
     def rows(self, given: pa.Table, source: SourceRows) -> list[Row]:
         """The prompts for the rows that this step has read."""
-        rows = self.prompting.rows(self.parent.child_ids(given).to_pylist(), given, source)
+        images = self.image_columns(source.inputs.type.names)
+        rows = self.prompting.rows(self.parent.child_ids(given).to_pylist(), given, source, images)
         if self.toolbox:
             return [self.toolbox.offered_to(row, runs_calls=bool(self.config.call_tools)) for row in rows]
         return rows

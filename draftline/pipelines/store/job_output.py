@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from draftline.errors import RefusedError
+from draftline.images import STORE_FOLDER
 from draftline.pipelines.store.folder import MANIFEST, REPLIES, Inventory, OutputFolder, staging_of, tidy
 from draftline.pipelines.store.locations import Location
 from draftline.pipelines.store.manifest import Manifest, RecipeManifest, parse_manifest
@@ -91,6 +92,7 @@ class JobOutput:
         if (self.staging / REPLIES).names():
             return
         self.tidy()
+        (self.location / STORE_FOLDER).remove()
         for folder in self.folders if self.is_recipe else ():
             (folder.location / MANIFEST).remove()
             folder.location.remove_if_empty()

@@ -19,7 +19,18 @@ from draftline.pipelines.store.parts import FORMAT_VERSION
 
 FUNCTIONS = "functions"
 """The key of the functions' digest in a manifest's fingerprint."""
-_LIBRARIES = ("torch", "transformers", "tokenizers", "ray", "pyarrow", "duckdb", "math-verify", "numba", "vllm")
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "tokenizers",
+    "ray",
+    "pyarrow",
+    "duckdb",
+    "math-verify",
+    "numba",
+    "pillow",
+    "vllm",
+)
 _SECRET_KEY = re.compile(r"(^|[_-])(token|secret|password|key|credentials?|authorization)$", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\S*=\S*$")
 _UNORDERED = ("logit_bias", "chat_template_kwargs")  # the order of their own keys changes nothing

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from draftline.errors import RowError, invalid_row, shortened
-from draftline.prompts.chat.messages import Message
+from draftline.prompts.chat.messages import Message, parts_of, text_part
 from draftline.prompts.chat.options import ChatOptions, definition
 from draftline.prompts.chat.template import TOOLS_LEFT_OUT, ChatTemplate
 
@@ -23,11 +23,13 @@ def _plainly_shown(messages: list[Message], text: str) -> bool:
     """Whether the conversation has only the usual roles and no calls, and `text` holds each content in order."""
     end = 0
     for at, message in enumerate(messages):
-        content = message["content"].strip()
         usual = message["role"] in ("user", "assistant") or (message["role"], at) == ("system", 0)
-        if not usual or "tool_calls" in message or (start := text.find(content, end)) < 0:
+        if not usual or "tool_calls" in message:
             return False
-        end = start + len(content)
+        for content in (part.get("text", "").strip() for part in parts_of(message)):
+            if (start := text.find(content, end)) < 0:
+                return False
+            end = start + len(content)
     return True
 
 
@@ -48,7 +50,9 @@ def _check_tags(template: ChatTemplate, messages: list[Message], options: ChatOp
         elif message["content"]:
             role = shortened(message["role"], 40)
             loss = f"a message with the role {role!r} out of the prompt; give it a role and a place that it knows"
-            message = {**message, "content": tag(message["content"], loss)}
+            content = message["content"]
+            content = tag(content, loss) if isinstance(content, str) else [*content, text_part(tag("", loss))]
+            message = {**message, "content": content}
         tagged.append(message)
     if (text := _text(template, tagged, options)) is None:
         return  # a template that fails on a tag parses what was tagged, and so does read it

@@ -12,7 +12,7 @@ from draftline.decoding.thinking import Markers
 from draftline.errors import invalid_row, shortened
 from draftline.prompts.chat.control import ControlTokens
 from draftline.prompts.chat.dates import STRFTIME_MACRO, date_arguments, today
-from draftline.prompts.chat.messages import Message
+from draftline.prompts.chat.messages import Message, parts_of
 from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.tokenizing import encode_text
 
@@ -21,6 +21,7 @@ QUOTED_TOKEN_NOTE = (
     "set special_tokens to parse if it should be the real token"
 )
 TOOLS_LEFT_OUT = "tools are given, but the model's chat template leaves them out; remove them, or use another model"
+_SAMPLE_TEXT = "dlSample"
 _SAMPLE_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
@@ -60,6 +61,7 @@ class ChatTemplate:
         `finished` renders a whole conversation, which no reply is to follow.
         """
         tools, kwargs = options.shown_tools, options.chat_template_kwargs or {}
+        messages = list(map(self._as_read, messages))
         as_text = options.special_tokens != "parse"
         if as_text:
             messages, tools = self._control.hide(messages), self._control.hide(tools)
@@ -83,6 +85,24 @@ class ChatTemplate:
     def encode(self, text: str, *, quotes_tokens: bool) -> list[int]:
         """The tokens of a rendered prompt. The template has placed any BOS."""
         return self._control.encode(text) if quotes_tokens else encode_text(self.tokenizer, text)
+
+    def _as_read(self, message: Message) -> Message:
+        """A template is told where an image goes, and is not given the image."""
+        if not isinstance(message.get("content"), list) and not self._needs_parts:
+            return message
+        return {**message, "content": [{"type": "image"} if "image" in part else part for part in parts_of(message)]}
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it prints a content only if that is a list of parts, as some vision models' templates do."""
+
+        def prints(content: Any) -> bool:
+            with contextlib.suppress(Exception):
+                chat = [{"role": "user", "content": content}]
+                return _SAMPLE_TEXT in self.tokenizer.apply_chat_template(chat, tokenize=False)
+            return False
+
+        return "image" in self.source and not prints(_SAMPLE_TEXT) and prints(parts_of({"content": _SAMPLE_TEXT}))
 
     def _dated_source(self, tools: list[dict[str, Any]] | None) -> str | None:
         """The text to render in place of a template that reads the clock. None for any other."""

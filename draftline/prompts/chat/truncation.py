@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from draftline.prompts.chat.messages import Message
+from draftline.prompts.chat.messages import Message, parts_of, text_part
 from draftline.prompts.tokenizing import last_tokens
 
 Count = Callable[[list[Message]], float]
@@ -15,7 +15,8 @@ Count = Callable[[list[Message]], float]
 def truncated(messages: list[Message], allowed: int, count: Count, tokenizer: Any) -> list[Message] | None:
     """The system message and as much of the newest content as fits, or None if there is room for none.
 
-    Whole exchanges go first, so the rest starts with a user's turn and no tool result loses its call.
+    Whole exchanges go first, so the rest starts with a user's turn and no tool result loses its call. The newest
+    exchange keeps all its images, and loses only text.
     """
     opening = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     system = messages[:opening]
@@ -25,7 +26,7 @@ def truncated(messages: list[Message], allowed: int, count: Count, tokenizer: An
         return system + messages[starts[first_fit] :]
 
     newest = messages[starts[-1] :]
-    markup = count(system + [{**message, "content": ""} for message in newest]) if newest else math.inf
+    markup = count(system + _newest_content(newest, 0, tokenizer)) if newest else math.inf
     budget = allowed - markup
     while budget >= 1:
         cut = _newest_content(newest, int(budget), tokenizer)
@@ -39,7 +40,11 @@ def truncated(messages: list[Message], allowed: int, count: Count, tokenizer: An
 def _newest_content(messages: list[Message], budget: int, tokenizer: Any) -> list[Message]:
     kept = []
     for message in reversed(messages):
-        content, used = last_tokens(tokenizer, message["content"], budget) if budget else ("", 0)
-        budget -= used
-        kept.append({**message, "content": content})
+        parts: list[dict[str, Any]] = []
+        for part in reversed(parts_of(message)):
+            if part["type"] == "text":
+                text, used = last_tokens(tokenizer, part["text"], budget) if budget else ("", 0)
+                part, budget = text_part(text), budget - used
+            parts.insert(0, part)
+        kept.append({**message, "content": parts[0]["text"] if isinstance(message["content"], str) else parts})
     return kept[::-1]

@@ -1,9 +1,12 @@
 """What a server is sent, and what is refused before anything is."""
 
 import asyncio
+import base64
+import io
 import subprocess
 import sys
 
+import PIL.Image
 import pytest
 
 import draftline
@@ -12,6 +15,7 @@ from draftline.engine.source import RemoteSource
 from draftline.errors import RefusedError
 from draftline.prompts.rows import Row
 from tests.provider import completion
+from tests.tiny_vision import ask, data_url, picture
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -29,6 +33,21 @@ def test_only_what_the_user_wrote_is_sent(provider, connect, monkeypatch):
     ]
     assert provider.seen[0].path == "/v1/chat/completions"
     assert "Authorization" not in provider.seen[0].headers
+
+
+def test_an_image_is_sent_as_a_data_url_of_what_every_backend_sees(provider, connect, tmp_path):
+    picture(0).save(tmp_path / "a.png")
+    provider.script(completion("A picture"))
+    clear = {"type": "image_url", "image_url": {"url": data_url(PIL.Image.new("RGBA", (2, 2))), "detail": "low"}}
+    messages = ask(tmp_path / "a.png", "Hello")
+    messages[0]["content"].append(clear)
+    [result] = connect().generate(messages)
+    first, text, last = provider.bodies[0]["messages"][0]["content"]
+    assert (first, text["text"]) == ({"type": "image_url", "image_url": {"url": data_url(picture(0))}}, "Hello")
+    assert last["image_url"]["detail"] == "low"
+    sent = PIL.Image.open(io.BytesIO(base64.b64decode(last["image_url"]["url"].partition(",")[2])))
+    assert sent.tobytes() == PIL.Image.new("RGB", (2, 2), "white").tobytes()
+    assert "base64" not in result.prompt_messages
 
 
 def test_each_sample_is_a_request_with_a_seed_of_its_own(provider, connect):

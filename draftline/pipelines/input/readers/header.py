@@ -36,7 +36,9 @@ class TableReader:
     def __init__(self, name: str, config: InputConfig, notes: list[str], *, is_sheet: bool = False) -> None:
         self.name, self._config, self.notes = name, config, notes
         self._is_sheet = is_sheet
-        wanted = columns.prompt_candidates(config) if config.template is None else Template(config.template).columns
+        wanted = columns.prompt_candidates(config)
+        if config.template is not None:  # one that uses no column asks the same about every image
+            wanted = tuple(Template(config.template, needs_column=False).columns) or columns.image_candidates(config)
         self._wanted = set(map(fold, wanted))
 
     def is_named(self, cells: Cells) -> bool:
