@@ -38,10 +38,10 @@ class MtpHead:
         ]
         self._norm = load.norm("mtp.norm")
         weights.refuse_unread("mtp.")
-        self.draft_token_ids: list[int] | range = range(decoder.architecture.vocab_size)
+        self.draft_token_ids: Tensor | None = None
         self._lm_head = decoder.lm_head
         if draft_token_ids is not None:
-            self.draft_token_ids = draft_token_ids.tolist()
+            self.draft_token_ids = upload(draft_token_ids.tolist(), self._kernels.device)
             self._lm_head = self._kernels.pack(decoder.output_embedding()[draft_token_ids])
 
     def absorb(self, batch: Batch, hidden: Tensor, cache: KVCache) -> None:

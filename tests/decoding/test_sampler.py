@@ -85,6 +85,27 @@ def test_mixed_rows_match_a_plain_reading_of_the_algorithm(implementation):
     assert implementation.sample(logits, draws(settings, position=5))[0].tolist() == expected
 
 
+def test_a_draft_is_the_sample_and_its_confidence_is_its_share_of_the_noisy_softmax(implementation):
+    settings = [*FILTERS, (0, 3, 0.5, 0.1)] * 3
+    logits = 3 * torch.randn(len(settings), 700, generator=torch.Generator().manual_seed(3))
+    logits[:, 1::3] = logits[:, 256:512] = -math.inf  # as for a head that drafts from part of the vocabulary
+    params = draws(settings)
+    tokens, confidences = implementation.draft(logits, params)
+    assert tokens.tolist() == implementation.sample(logits, params)[0].tolist()
+
+    def share(masses, noise, temperature):
+        return (temperature * (masses.log() - noise[: len(masses)].log())).softmax(0).max()
+
+    noises = torch.from_numpy(params.noise(700))
+    for row, own, noise, token, confidence in zip(logits, settings, noises, tokens, confidences, strict=True):
+        expected = row.softmax(0).max()
+        if temperature := own[0]:
+            blocks = warped(row, *own).exp().split(BLOCK)
+            masses = torch.stack([block.sum() for block in blocks])
+            expected = share(masses, noise[BLOCK:], temperature) * share(blocks[token // BLOCK], noise, temperature)
+        assert confidence.item() == pytest.approx(expected.item(), abs=1e-4)
+
+
 def test_golden_vectors(implementation):
     """Stored outputs rely on these. Changing one needs a new SAMPLER_VERSION."""
     assert SAMPLER_VERSION == 1

@@ -13,8 +13,8 @@ import draftline
 from draftline.engine.native.drafters.economics import StepCost
 from draftline.engine.native.drafters.lookup import SuffixIndex
 from draftline.engine.native.engine import NativeEngine
-from tests.engines import assert_scores_match, make_engine, make_parts, request, run
-from tests.tiny import EOS, LOUD, make_tokenizer
+from tests.engines import assert_scores_match, make_engine, make_parts, reference_logprobs, request, run
+from tests.tiny import EOS, LOUD, VOCAB, make_tokenizer
 
 VARIED = [
     {"temperature": 0},
@@ -81,6 +81,38 @@ def test_speculation_changes_no_token_and_no_score(tiny, architecture, method, a
     assert len(plain[0].candidates[0].token_ids) == 96 - 45  # it ran into the context limit
 
 
+def engine_with_scripted_head(folder, monkeypatch, script, token_ids=None, **speculation):
+    """`script(tokens)` gives the head's logits after a row's tokens and drafts, over the whole vocabulary."""
+    parts = make_parts(folder, **{"method": "mtp", "adaptive": False} | speculation)
+    head, chains = parts.runner.head, {}
+
+    def draft(batch, inputs, depth, cache):
+        sequences = {id(held.block_table): sequence for sequence, held in engine._blocks.allocations.items()}
+        rows = [(sequences[id(span.block_table)], span) for span in batch.spans]
+        chains.update({own: chains[own] + span.tokens if depth else own.tokens.tolist() for own, span in rows})
+        logits = torch.stack([script(chains[own]) for own, _ in rows]).to(inputs.device)
+        return logits if token_ids is None else logits[:, head.draft_token_ids], inputs
+
+    monkeypatch.setattr(head, "draft", draft)
+    monkeypatch.setattr(head, "draft_token_ids", token_ids and torch.tensor(token_ids, device=parts.runner.device))
+    engine = NativeEngine(parts)
+    return engine
+
+
+def test_a_perfect_head_is_always_right_on_sampled_rows(tiny, monkeypatch):
+    folder, banned = tiny("qwen3_5"), dict.fromkeys(range(3), -100)  # the head lacks these three tokens
+    monkeypatch.setattr("draftline.engine.native.drafters.mtp._DRAFT_TEMPERATURE", 1.0)
+    engine = engine_with_scripted_head(
+        folder, monkeypatch, lambda tokens: reference_logprobs(folder, tokens)[-1], range(3, VOCAB)
+    )
+    kinds = [{"n": 2, "seed": 5}, {"temperature": 0}, {"temperature": 1.5, "top_k": 20}, {"top_p": 0.5, "min_p": 0.2}]
+    requests = [request([4] * (1 + i), str(i), max_tokens=11, logit_bias=banned, **own) for i, own in enumerate(kinds)]
+    requests[0] = replace(requests[0], indices=(3, 7))
+    run(engine, *requests)
+    stats = engine.stats()
+    assert stats["accepted_tokens"] == stats["drafted_tokens"] >= 32
+
+
 @pytest.mark.parametrize("max_tokens", [5, 20])
 def test_a_stop_inside_accepted_drafts_ends_the_row_there(tiny, max_tokens):
     engine = make_engine(tiny())
@@ -109,9 +141,8 @@ def test_drafts_are_made_only_when_steps_have_room(tiny, seconds, speculates, no
 
 def test_drafting_fades_when_it_keeps_failing(tiny, no_clock):
     engine = NativeEngine(replace(make_parts(tiny("qwen3_5"), method="auto"), cost=StepCost(lambda n: 4 + n, 64)))
-    drafted = [
-        run(engine, request([1], seed=seed, temperature=5, ignore_eos=True))[0].drafted_tokens for seed in (0, 1)
-    ]
+    unforeseeable = {"temperature": 0, "no_repeat_ngram_size": 1, "ignore_eos": True}
+    drafted = [run(engine, request([first], **unforeseeable))[0].drafted_tokens for first in (1, 2)]
     assert drafted[1] <= 3
 
 

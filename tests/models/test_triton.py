@@ -243,6 +243,16 @@ def test_the_sampler_gives_the_tokens_of_version_1():
 
 
 @on_gpu
+def test_drafts_and_their_confidence_equal_the_references():
+    from draftline.engine.native.picking import triton_sampler
+
+    logits = 3 * torch.randn(len(FILTERS), 2500, generator=torch.Generator().manual_seed(0))
+    logits[:, 1::3] = logits[:, 256:512] = -math.inf
+    actual, expected = triton_sampler.draft(logits.to(GPU), draws(FILTERS)), sampler.draft(logits, draws(FILTERS))
+    torch.testing.assert_close([part.cpu() for part in actual], list(expected), atol=1e-4, rtol=0)
+
+
+@on_gpu
 def test_the_sampler_flags_a_row_with_no_possible_token():
     from draftline.engine.native.picking import triton_sampler
 

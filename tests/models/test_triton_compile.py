@@ -96,7 +96,8 @@ def launch_experts(count, int8=False):
 def launch_sampler(count):
     logits = torch.empty(count, 151936)
     triton_sampler.log_normaliser(logits)
-    triton_sampler.sample(logits, SamplingParams(*np.ones((4, count)), np.ones(count, np.uint64)))
+    for pick in (triton_sampler.sample, triton_sampler.draft):
+        pick(logits, SamplingParams(*np.ones((4, count)), np.ones(count, np.uint64)))
 
 
 def launched_kernels():

@@ -50,6 +50,10 @@ class Strategy(ABC):
         """How many drafts could be of use."""
         return 0
 
+    def noise_key(self, sequence: Sequence) -> int:
+        """The key of the noise behind the sequence's next tokens, so that a drafter can use the same."""
+        return 0
+
     def first_wanted(self, sequence: Sequence) -> int:
         """The first position whose logits are still needed. A prefix hit must stop short of it."""
         if len(self._prompt_picks) < self._scored_prompt:

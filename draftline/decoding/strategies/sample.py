@@ -22,6 +22,9 @@ class Sampling(Strategy):
             return 0
         return self.stops.max_tokens - len(sequence.picks) - 1
 
+    def noise_key(self, sequence: Sequence) -> int:
+        return self._keys[sequence.index]
+
     @cached_property
     def _keys(self) -> list[int]:
         return [candidate_key(self.decoding.seed, self.request.id, index) for index in self.request.sample_indices]

@@ -1,24 +1,32 @@
-"""Chains of drafts from the MTP head, batched over rows at different positions."""
+"""Chains of drafts from the MTP head, batched over rows at different positions.
+
+A row's noise is known in advance, so the head's scores go through the row's own sampler: its noise, temperature and
+filters. A perfect head is then always right, where its best token would be right only as often as that is sampled.
+"""
 
 import time
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from draftline.devices import upload
 from draftline.engine.native.drafters.economics import Rate, StepCost
 from draftline.engine.native.drafters.proposal import Proposal
-from draftline.engine.native.picking.picker import sampler_for
+from draftline.engine.native.picking.picker import sampler_for, sampling_params
 from draftline.models.batch import Span
 from draftline.models.runner import ModelRunner
 
 _BINS = 10
+_DRAFT_TEMPERATURE = 0.9
+"""As a share of the row's. A head hedges between the model's likely distributions, so it is flatter than each."""
 
 
 class MtpDrafter:
     def __init__(self, runner: ModelRunner, cost: StepCost) -> None:
         assert runner.head
         self._runner, self._cost, self._token_ids = runner, cost, runner.head.draft_token_ids
+        self._vocab_size = runner.decoder.architecture.vocab_size
         self._sampler = sampler_for(runner.device)
         # Acceptance by the head's own confidence, and on average. Sampled rows accept less, so they are kept apart.
         self._rates = {greedy: [Rate((bin + 0.5) / _BINS) for bin in range(_BINS)] for greedy in (False, True)}
@@ -33,11 +41,7 @@ class MtpDrafter:
         while proposals:
             started = time.perf_counter()
             logits, inputs = self._runner.draft([rows[proposal] for proposal in proposals], inputs, depth)
-            best, choices = logits.max(1)
-            confidences = (best - self._sampler.log_normaliser(logits)).exp().nan_to_num()
-            drafted = torch.stack([choices.double(), confidences.double()], dim=1).tolist()
-            for proposal, (choice, confidence) in zip(proposals, drafted, strict=True):
-                token = self._token_ids[int(choice)]
+            for proposal, (token, confidence) in zip(proposals, self._sample(logits, proposals), strict=True):
                 rate = self._rates[proposal.greedy][min(int(confidence * _BINS), _BINS - 1)]
                 proposal.append(token, rate)
                 self.typical[proposal.greedy].observe(rate.value)
@@ -46,3 +50,19 @@ class MtpDrafter:
             kept = [row for row, proposal in enumerate(proposals) if goes_on(proposal)]
             proposals = [proposals[row] for row in kept]
             inputs, depth = inputs[:, upload(kept, self._runner.device)], depth + 1
+
+    def _sample(self, logits: Tensor, proposals: list[Proposal]) -> list[tuple[int, float]]:
+        """Each proposal's next draft, and the head's confidence in it."""
+        scores = logits
+        if self._token_ids is not None:  # the noise goes by token id
+            scores = logits.new_full((len(logits), self._vocab_size), -torch.inf)
+            scores.index_copy_(1, self._token_ids, logits)
+        params = sampling_params(
+            [proposal.decoding for proposal in proposals],
+            [proposal.key for proposal in proposals],
+            [proposal.position + len(proposal.tokens) - proposal.sequence.prompt_length for proposal in proposals],
+        )
+        params = params._replace(temperature=params.temperature * _DRAFT_TEMPERATURE)
+        tokens, confidences = self._sampler.draft(scores, params)
+        drafted = torch.stack([tokens.double(), confidences.nan_to_num(posinf=0).double()], dim=1).tolist()
+        return [(int(token), confidence) for token, confidence in drafted]

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
+from draftline.configs import DecodingConfig
 from draftline.decoding.sequence import Sequence
 from draftline.engine.native.drafters.economics import Rate
 
@@ -10,7 +11,9 @@ from draftline.engine.native.drafters.economics import Rate
 @dataclass(eq=False, slots=True)
 class Proposal:
     sequence: Sequence
-    greedy: bool
+    decoding: DecodingConfig
+    key: int
+    """Of the row's noise."""
     room: int
     """The most drafts that this row can use."""
     fixed: bool
@@ -21,6 +24,10 @@ class Proposal:
     """For each draft, the acceptance rate of drafts like it."""
     survival: list[float] = field(default_factory=list)
     """For each draft, the chance that it and all before it are accepted."""
+
+    @property
+    def greedy(self) -> bool:
+        return self.decoding.temperature == 0
 
     @property
     def reach(self) -> float:

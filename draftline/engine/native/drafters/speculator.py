@@ -98,7 +98,8 @@ class Speculator:
         for earlier in history.proposals:
             earlier.judge(sequence.tokens)
         fixed = bool(forced) or not self._config.adaptive
-        history.proposals = [Proposal(sequence, strategy.decoding.temperature == 0, room, fixed, len(sequence.tokens))]
+        key = strategy.noise_key(sequence)
+        history.proposals = [Proposal(sequence, strategy.decoding, key, room, fixed, len(sequence.tokens))]
         return history.proposals[0]
 
     def _look_up(self, proposal: Proposal, token_price: float) -> None:
@@ -129,7 +130,7 @@ class Speculator:
             promising = lookup.tokens and lookup.survival[0] >= mtp.typical[lookup.greedy].value
             if promising or row.strategy.decoding.prompt_lookup_num_tokens:
                 continue
-            chain = Proposal(lookup.sequence, lookup.greedy, lookup.room, lookup.fixed, lookup.position)
+            chain = Proposal(lookup.sequence, lookup.decoding, lookup.key, lookup.room, lookup.fixed, lookup.position)
             if goes_on(chain) or self._steps_without_head > _HEAD_TRIAL_STEPS:
                 self._steps_without_head = 0
                 self._histories[row.sequence].proposals.append(chain)

@@ -30,6 +30,12 @@ def sample(scores: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(tokens), torch.from_numpy(logprobs)
 
 
+def draft(scores: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
+    tokens, confidences = np.empty(len(scores), np.int64), np.empty(len(scores), np.float32)
+    _draft_rows(scores.numpy(), tuple(params[:4]), params.noise(scores.shape[1]), tokens, confidences, team())
+    return torch.from_numpy(tokens), torch.from_numpy(confidences)
+
+
 def topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """As `torch.topk` on [rows, vocabulary], but on the kernels' threads."""
     shape = len(scores), min(k + 1, scores.shape[1])  # one more shows a tie for the last place
@@ -175,3 +181,44 @@ def _sample_rows(
     scores: Floats, settings: Settings, noise: Doubles, tokens: Longs, logprobs: Floats, team: Longs
 ) -> None:
     parallel_for(team, len(scores), _sample_task, (scores, settings, noise, tokens, logprobs))
+
+
+@kernel()
+def _winner(masses: Floats, noise: Doubles, temperature: float) -> tuple[int, float]:
+    """One round's winner, and its part of the confidence."""
+    ratios = masses / noise[: len(masses)]
+    winner, total = int(ratios.argmax()), 0.0
+    for ratio in ratios:
+        if ratio > 0:
+            total += exp(np.float32(temperature) * np.log(np.float32(ratio / ratios[winner])))
+    return winner, 1 / total
+
+
+@kernel()
+def _draft_row(
+    scores: Floats, temperature: float, top_k: float, top_p: float, min_p: float, noise: Doubles
+) -> tuple[int, float]:
+    best = maximum(scores)
+    if temperature == 0 or not np.isfinite(best):
+        return _sample_row(scores, 0.0, top_k, top_p, min_p, noise)[0], np.exp(best - _log_normaliser(scores))
+    weights, scale = np.empty(len(scores), np.float32), np.float32(1 / max(temperature, 1e-30))
+    for token in range(len(scores)):
+        weights[token] = exp((scores[token] - best) * scale)
+    floor, masses = _filter_floor(weights, top_k, top_p, min_p), np.empty(len(noise) - BLOCK, np.float32)
+    for block in range(len(masses)):
+        masses[block] = _mass(weights[block * BLOCK : (block + 1) * BLOCK], floor)
+    block, block_share = _winner(masses, noise[BLOCK:], temperature)
+    members = weights[block * BLOCK : (block + 1) * BLOCK]
+    member, member_share = _winner(np.where(members >= floor, members, np.float32(0)), noise, temperature)
+    return block * BLOCK + member, block_share * member_share
+
+
+@kernel()
+def _draft_task(row: int, scores: Floats, settings: Settings, noise: Doubles, tokens: Longs, out: Floats) -> None:
+    temperature, top_k, top_p, min_p = settings
+    tokens[row], out[row] = _draft_row(scores[row], temperature[row], top_k[row], top_p[row], min_p[row], noise[row])
+
+
+@kernel()
+def _draft_rows(scores: Floats, settings: Settings, noise: Doubles, tokens: Longs, out: Floats, team: Longs) -> None:
+    parallel_for(team, len(scores), _draft_task, (scores, settings, noise, tokens, out))

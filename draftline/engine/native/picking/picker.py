@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftline.configs import DecodingConfig
 from draftline.decoding import sampler
 from draftline.decoding.noise import streams
 from draftline.decoding.processors import apply_processors, has_processors
@@ -107,11 +108,18 @@ class Picker:
         return results
 
 
-def _sampling_params(queries: list[Query]) -> sampler.SamplingParams:
-    decodings = [query.request.decoding for query in queries]
+def sampling_params(decodings: list[DecodingConfig], keys: list[int], positions: list[int]) -> sampler.SamplingParams:
+    """For rows with these settings and noise keys, at `positions` that count generated tokens from 0."""
     settings = np.array([(d.temperature, d.top_k, d.top_p, d.min_p) for d in decodings], np.float64).T.copy()
-    positions = [query.position + 1 - len(query.request.prompt_token_ids) for query in queries]
-    return sampler.SamplingParams._make([*settings, streams([query.key for query in queries], positions)])
+    return sampler.SamplingParams._make([*settings, streams(keys, positions)])
+
+
+def _sampling_params(queries: list[Query]) -> sampler.SamplingParams:
+    return sampling_params(
+        [query.request.decoding for query in queries],
+        [query.key for query in queries],
+        [query.position + 1 - len(query.request.prompt_token_ids) for query in queries],
+    )
 
 
 def _record(

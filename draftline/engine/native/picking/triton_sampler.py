@@ -28,12 +28,21 @@ def log_normaliser(logits: Tensor) -> Tensor:
 
 def sample(scores: Tensor, params: sampler.SamplingParams) -> tuple[Tensor, Tensor]:
     """As `sampler.sample`."""
+    return _sample_rows(scores, params, confidence=False)
+
+
+def draft(scores: Tensor, params: sampler.SamplingParams) -> tuple[Tensor, Tensor]:
+    """As `sampler.draft`."""
+    return _sample_rows(scores, params, confidence=True)
+
+
+def _sample_rows(scores: Tensor, params: sampler.SamplingParams, confidence: bool) -> tuple[Tensor, Tensor]:
     count, vocabulary = scores.shape
-    tokens, logprobs = scores.new_empty(count, dtype=torch.int64), scores.new_empty(count)
+    tokens, out = scores.new_empty(count, dtype=torch.int64), scores.new_empty(count)
     columns = params.temperature, params.top_k, params.top_p, params.min_p, params.streams.view(np.float64)
     settings = upload(np.stack(columns, axis=1), scores.device)
-    launch(sample_row, (count,), scores.contiguous(), settings, tokens, logprobs, vocabulary, num_warps=16)
-    return tokens, logprobs
+    launch(sample_row, (count,), scores.contiguous(), settings, tokens, out, vocabulary, confidence, num_warps=16)
+    return tokens, out
 
 
 @torch.inference_mode()
@@ -42,8 +51,10 @@ def check(device: torch.device) -> None:
     settings = np.array([(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 50, 0.9, 0), (1.2, 0, 1, 0.05)], np.float64).T.copy()
     params = sampler.SamplingParams._make([*settings, noise.streams([1, 2, 3, 4], [0, 5, 6, 7])])
     scores = upload(2 * np.random.default_rng(0).standard_normal((4, 2500), np.float32), device)
-    actual = torch.stack([*sample(scores, params), log_normaliser(scores)])
-    expected = torch.stack([*sampler.sample(scores, params), sampler.log_normaliser(scores)])
+    actual = torch.stack([*sample(scores, params), *draft(scores, params), log_normaliser(scores)])
+    expected = torch.stack(
+        [*sampler.sample(scores, params), *sampler.draft(scores, params), sampler.log_normaliser(scores)]
+    )
     if not torch.allclose(actual, expected, rtol=0, atol=1e-3):
         raise DraftlineError("its draws differ from the reference's")
 
@@ -104,6 +115,13 @@ def _exponentials(stream: tl.tensor, draws: tl.tensor) -> tl.tensor:
     return -tl.log((((z ^ (z >> 31)) >> 12).to(tl.float64) + 0.5) * 2.0**-52)
 
 
+@triton.jit
+def _power(ratios: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """ratios ^ temperature, in float64. The temperature is capped where the largest ratio, 2^61, would overflow."""
+    powers = tl.exp(tl.minimum(temperature, 16.0) * tl.log(tl.where(ratios > 0, ratios, 1.0)))
+    return tl.where(ratios > 0, powers, 0.0)
+
+
 # A row's address may change how it is loaded, and so the order of its sums, unless the compiler assumes nothing.
 @triton.jit(do_not_specialize=["logits", "vocabulary"])
 def normalise_row(logits: tl.tensor, out: tl.tensor, vocabulary: tl.tensor) -> None:
@@ -115,14 +133,20 @@ def normalise_row(logits: tl.tensor, out: tl.tensor, vocabulary: tl.tensor) -> N
 
 @triton.jit(do_not_specialize=["scores", "vocabulary"])
 def sample_row(
-    scores: tl.tensor, settings: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor, vocabulary: tl.tensor
+    scores: tl.tensor,
+    settings: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    vocabulary: tl.tensor,
+    CONFIDENCE: tl.constexpr,
 ) -> None:
+    """Stores a row's token, and in `out` its log-probability, or else the confidence that `sampler.draft` defines."""
     index = tl.program_id(0)
     row, own = scores + index.to(tl.int64) * vocabulary, settings + index * 5
     temperature, top_k, top_p = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     best, token = _best(row, vocabulary)
     possible = tl.abs(best) < float("inf")
-    logprob = tl.where(possible, 0.0, float("nan"))
+    result = tl.where(possible, 0.0, float("nan"))
     if possible & (temperature > 0):
         source = (row, vocabulary, best, tl.maximum(temperature.to(tl.float32), 1e-30))
         floor = tl.zeros([], tl.float32)
@@ -134,7 +158,7 @@ def sample_row(
 
         stream, members = tl.load(own + 4).to(tl.uint64, bitcast=True), tl.arange(0, _BLOCK)
         leading, leaders = tl.zeros([_BLOCKS], tl.float64), tl.zeros([_BLOCKS], tl.int32)
-        total = tl.zeros([_BLOCKS], tl.float32)
+        total, powers = tl.zeros([_BLOCKS], tl.float32), tl.zeros([_BLOCKS], tl.float64)
         for start in range(0, vocabulary, _CHUNK):
             blocks = start // _BLOCK + tl.arange(0, _BLOCKS)
             masses = tl.sum(_weights(source, blocks[:, None] * _BLOCK + members[None, :], floor), 1)
@@ -142,10 +166,20 @@ def sample_row(
             leaders = tl.where(ratios > leading, blocks, leaders)
             leading = tl.maximum(leading, ratios)
             total += masses
+            if CONFIDENCE:
+                powers += _power(ratios, temperature)
         first = tl.min(tl.where(leading == tl.max(leading), leaders, vocabulary)) * _BLOCK
         weights = _weights(source, first + members, floor)
-        member = tl.argmax(weights.to(tl.float64) / _exponentials(stream, members), 0)
+        member_ratios = weights.to(tl.float64) / _exponentials(stream, members)
+        member = tl.argmax(member_ratios, 0)
         token = first + member
-        logprob = tl.log(tl.sum(tl.where(members == member, weights, 0.0)) / tl.sum(total))
+        if CONFIDENCE:
+            block_share = tl.max(_power(leading, temperature)) / tl.sum(powers)
+            member_powers = _power(member_ratios, temperature)
+            result = (block_share * (tl.max(member_powers) / tl.sum(member_powers))).to(tl.float32)
+        else:
+            result = tl.log(tl.sum(tl.where(members == member, weights, 0.0)) / tl.sum(total))
+    elif CONFIDENCE:
+        result += 1 / _mass((row, vocabulary, best, 1.0), 0.0)
     tl.store(tokens + index, token)
-    tl.store(logprobs + index, logprob)
+    tl.store(out + index, result)
