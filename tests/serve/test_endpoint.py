@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 import draftline
 from tests.processes import alive
 from tests.serve.support import KEY, MODEL, PATIENCE_S, serve_command, wait_for
+from tests.teacher import check_against_local
 from tests.tiny import EOS, VOCAB, make_checkpoint, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -254,6 +255,12 @@ def test_a_jobs_rows_replay(endpoint, model, ray_cluster, tmp_path):
         assert from_messages.token_ids == from_ids.token_ids == row["token_ids"]
         assert from_messages.message.content == from_ids.text == row["text"]
         assert from_ids.score == close(row["score"])
+
+
+def test_a_recipe_through_model_api_equals_the_local_one(endpoint, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEACHER_KEY", KEY)
+    api = {"url": f"{endpoint.url}/v1", "key_env": "TEACHER_KEY"}
+    check_against_local(tmp_path, model, {"name": MODEL, "api": api}, SYSTEM)
 
 
 def test_response_format(endpoint):

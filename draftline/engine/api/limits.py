@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Protocol
 from draftline.configs.api import ApiConfig
 
 _GAIN_NEAR_LIMIT = 0.1
-_CALM_AFTER_S = 10
+_CALM_AFTER_S = 2
 _SILENT_AFTER_S = 30
 
 
@@ -19,8 +19,8 @@ class Window:
     """How many requests one process has in flight. It finds a rate limit that nobody has stated.
 
     A 429 takes one slot away, and a reply gives a tenth of one back, so the window settles where about one request
-    in eleven is turned away and the server is never idle. Several processes settle at their shares by the same rule.
-    Once there has been no 429 for a while, each reply adds a whole slot.
+    in eleven is turned away and the server is never idle. A small window gains a slot for each round of replies, so
+    several processes drift towards equal shares. Once there has been no 429 for a while, each reply adds a slot.
     """
 
     def __init__(self, most: int) -> None:
@@ -47,7 +47,7 @@ class Window:
 
     def answered(self) -> None:
         is_calm = time.monotonic() - self._throttled_at > _CALM_AFTER_S
-        self._size = min(self._size + (1 if is_calm else _GAIN_NEAR_LIMIT), self._most)
+        self._size = min(self._size + (1 if is_calm else max(_GAIN_NEAR_LIMIT, 1 / self._size)), self._most)
 
     def _admit(self) -> None:
         while self._waiting and self._used + 1 <= self._size:
