@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 _CONNECT_TIMEOUT_S = 30
 _FIRST_CONTACT_PATIENCE_S = 30  # a server that has never answered is more likely misspelled than away
 _HEAD_START_S = 0.2
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_THROTTLED_PAUSE_S = 0.5, 30, 4
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_THROTTLED_PAUSE_S = 0.5, 30, 1
 _ATTEMPTS_BEFORE_WARNING = 3
 _STRIKES_TO_FAIL_ROW = 3
 

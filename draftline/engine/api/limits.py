@@ -10,16 +10,16 @@ from typing import Literal, NamedTuple, Protocol
 
 from draftline.configs.api import ApiConfig
 
-_GAIN_NEAR_LIMIT = 0.1
-_CALM_AFTER_S = 2
+_GAIN_NEAR_LIMIT = 0.25
+_CALM_AFTER_S = 1
 _SILENT_AFTER_S = 30
 
 
 class Window:
     """How many requests one process has in flight. It finds a rate limit that nobody has stated.
 
-    A 429 takes one slot away, and a reply gives a tenth of one back, so the window settles where about one request
-    in eleven is turned away and the server is never idle. A small window gains a slot for each round of replies, so
+    A 429 takes one slot away, and a reply gives a quarter of one back, so the window settles where about one request
+    in five is turned away and the server is never idle. A small window gains a slot for each round of replies, so
     several processes drift towards equal shares. Once there has been no 429 for a while, each reply adds a slot.
     """
 

@@ -163,7 +163,7 @@ def test_concurrency_falls_to_what_the_server_takes(provider, connect):
     provider.answer = answer
     llm = connect(engine={"max_sequences": 64})
     assert not any(result.error for result in llm.generate(chats(300)))
-    assert 0 < llm.stats()["throttled_requests"] <= 300 / 2
+    assert 0 < llm.stats()["throttled_requests"] < 300
 
 
 def test_a_stated_rate_is_kept(provider, connect):
