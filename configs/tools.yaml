@@ -12,5 +12,7 @@ steps:
     call_tools: [calculator]
     max_turns: 4
     decoding: {temperature: 0.7, max_tokens: 128}
-    keep: finish_reason = 'stop' AND len(tool_calls) > 0 AND contains(replace(content, ',', ''), input.answer)
+    columns:
+      numbers: regexp_extract_all(replace(content, ',', ''), '\d+')
+    keep: finish_reason = 'stop' AND len(tool_calls) > 0 AND list_contains(numbers, input.answer)
     until: {kept: 1, max_n: 4}

@@ -28,7 +28,7 @@ class BatchLines:
     def of(self, unit: Unit, rows: Iterable[Line]) -> Iterator[Line]:
         from_batch_file = self._manifest.reads_batch(unit)
         for row_id, group in itertools.groupby(rows, lambda row: row["id"]):
-            candidates = list(group)
+            candidates = list(map(_as_one_reply, group))
             first = candidates[0]
             key = hashlib.sha256(f"{self._manifest.job_id}{row_id}".encode()).hexdigest()[:32]
             line = {"id": f"batch_req_{key}", "custom_id": row_id, "response": None, "error": None}
@@ -73,3 +73,10 @@ class BatchLines:
     @cached_property
     def _spellings(self) -> Vocabulary:
         return Vocabulary(Checkpoint.open(self._config.model).tokenizer)
+
+
+def _as_one_reply(row: Line) -> Line:
+    """Of a run of tools, a result has only the answer. Its calls would read as ones that the client must still run."""
+    if not row.get("turns"):
+        return row
+    return row | {"tool_calls": None, "finish_reason": "stop" if row["finish_reason"] == "stop" else "length"}

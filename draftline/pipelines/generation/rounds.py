@@ -67,8 +67,9 @@ class Rounds:
 
     def _follow_up(self) -> FollowUp | None:
         """With `call_tools`, what takes a row on from its first turn."""
-        loop = self._step.tool_loop(self._model.source, self._part.journal)
-        return loop and (lambda request, first, ask: loop.run(self._samples.row_of(request), request, first, ask))
+        if (loop := self._step.tool_loop(self._model.source, self._part.journal)) is None:
+            return None
+        return lambda request, first, ask: loop.run(self._samples.row_of(request), request, first, ask)
 
     @property
     def _held_bytes(self) -> int:

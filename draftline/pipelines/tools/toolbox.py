@@ -64,7 +64,7 @@ def tool_definition(signature: Signature) -> dict[str, Any]:
     for each in documented:
         parameters["properties"][each.arg_name].setdefault("description", each.description)
     if documented:
-        returns = docstring.returns and docstring.returns.description
+        returns = docstring.returns.description if docstring.returns else None
         description = "\n".join(
             filter(None, [(docstring.description or "").strip(), returns and f"Returns: {returns}"])
         )

@@ -311,3 +311,11 @@ def test_the_export_renders_to_what_the_model_saw(bench, play, talker, template)
     line = json.loads((bench.folder / "lines.jsonl").read_text())
     assert [turn["role"] for turn in line["messages"]] == ["user", *["assistant", "tool"] * 2, "assistant"]
     check_rendering(bench.model, row | {"turns": line["messages"][1:], "prompt_options": json.dumps(line)})
+
+
+def test_a_batch_result_holds_the_answer_and_no_call(bench, play):
+    play({"a": [SUM]})
+    export_results(str(bench.output), str(bench.folder / "lines.jsonl"), "openai-batch")
+    [choice] = json.loads((bench.folder / "lines.jsonl").read_text())["response"]["body"]["choices"]
+    message = choice["message"]
+    assert (message["content"], message.get("tool_calls"), choice["finish_reason"]) == (ANSWER, None, "stop")
