@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import pyarrow as pa
 
 from draftline.errors import invalid_row
 from draftline.pipelines.curation.encoders import Classifier, Values
+from draftline.pipelines.curation.prompt_text import refuse_images, text_for_encoder
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.encoding import FLOATS, TRUNCATED, EncoderStep
 from draftline.pipelines.steps.part import Part
@@ -15,7 +15,6 @@ from draftline.pipelines.steps.values import Text, reads_prompts, source_prompts
 from draftline.prompts.chat.messages import clean_messages
 from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.conversation import whole_conversation
-from draftline.prompts.image_sources import has_images
 
 _OF_A_CONVERSATION = ("id", "index", "prompt_messages", "prompt_options", "content", "reasoning", "tool_calls", "turns")
 _NO_CONVERSATION = "the row has no conversation; set the step's text"
@@ -25,7 +24,7 @@ class Classify(EncoderStep[Classifier]):
     encoder_class = Classifier
 
     def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
-        self._text = Text(self, self.config.text, scope, functions)
+        self._text = Text(self, self.config.text, scope, functions, text_for_encoder)
         return [TRUNCATED, pa.field("label", pa.string()), pa.field("logits", FLOATS)]
 
     def transform(self, part: Part) -> pa.Table:
@@ -51,7 +50,7 @@ class Classify(EncoderStep[Classifier]):
             given = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
             if not (isinstance(given, list) and given and isinstance(given[0], dict)):
                 raise invalid_row(_NO_CONVERSATION)
-            _refuse_images(given)
+            refuse_images(given)
             messages = clean_messages(given, system=config.system, final_assistant="reply")
             return self.encoder.classify_conversation(messages, options.under(row.chat))
 
@@ -66,12 +65,7 @@ class Classify(EncoderStep[Classifier]):
                 raise invalid_row(_NO_CONVERSATION)
             tools = json.loads(candidate["prompt_options"] or "{}").get("tools")
             options = ChatOptions(tools, date=self.settings.input.date)
-            _refuse_images(messages := whole_conversation(candidate))
+            refuse_images(messages := whole_conversation(candidate))
             return self.encoder.classify_conversation(messages, options)
 
         return score
-
-
-def _refuse_images(messages: list[Any]) -> None:
-    if has_images(messages):
-        raise invalid_row("the conversation has an image, which a classifier is not shown; give the step a text")

@@ -13,6 +13,7 @@ from draftline.actors.model import Loader
 from draftline.configs.step import Sql, StepConfig
 from draftline.pipelines.curation.benchmarks import Benchmark, read_benchmarks
 from draftline.pipelines.curation.overlap import ItemIndex
+from draftline.pipelines.curation.prompt_text import user_text
 from draftline.pipelines.curation.words import SCHEME
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.input.source import Survey
@@ -61,7 +62,7 @@ class Decontaminate(Step[DecontaminateConfig]):
         return check_prompts(self, self.config.text, survey)
 
     def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
-        self._text = Text(self, self.config.text, scope, functions)
+        self._text = Text(self, self.config.text, scope, functions, user_text)
         return list(_COLUMNS)
 
     def load(self, device: str) -> None:

@@ -15,7 +15,7 @@ from draftline.pipelines.curation.blocks import read_verdicts
 from draftline.pipelines.curation.duplicates import VERDICT, find_duplicates
 from draftline.pipelines.curation.matchers import Exact, MinHash
 from draftline.pipelines.curation.neighbours import find_neighbours
-from draftline.pipelines.curation.prompt_text import whole_prompt, without_wording
+from draftline.pipelines.curation.prompt_text import text_for_minhash, user_text, whole_prompt, without_wording
 from draftline.pipelines.curation.words import SCHEME
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.input.source import Survey, Unit
@@ -58,14 +58,15 @@ class Dedup(Step[DedupConfig]):
 
     def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
         self._text: Text | None = None
-        if self.config.method == "embedding":
+        config, prompts = self.config, self.settings.input
+        if config.method == "embedding":
             self._bind_vector(scope, functions)
-            return list(VERDICT)
-        self._text = text = Text(self, self.config.text, scope, functions)
-        if self.config.method == "exact":
-            text.from_prompt = whole_prompt
-        elif text.input.template is not None:
-            text.input = text.input.model_copy(update={"template": without_wording(text.input.template)})
+        elif config.method == "exact":
+            self._text = Text(self, config.text, scope, functions, whole_prompt)
+        else:
+            if prompts.template is not None:
+                prompts = prompts.model_copy(update={"template": without_wording(prompts.template)})
+            self._text = Text(self, config.text, scope, functions, text_for_minhash, prompts)
         return list(VERDICT)
 
     def prepare(self, whole: WholeSet) -> None:
@@ -89,9 +90,9 @@ class Dedup(Step[DedupConfig]):
             raise RefusedError("method: embedding needs a step of kind: embed before it, or a vector", "vector")
         self._vector = Value("vector", sql, scope, functions, _is_vector, "a list of numbers")
         if config.numbers_must_match and config.text:
-            self._text = Text(self, config.text, scope, functions)
+            self._text = Text(self, config.text, scope, functions, user_text)
         elif config.numbers_must_match and embed and embed.maker is self.maker:
-            self._text = Text(self, embed.config.text, scope, functions)
+            self._text = Text(self, embed.config.text, scope, functions, user_text)
 
     def _values(self, whole: WholeSet, unit: Unit) -> pa.Table:
         rows = self.parent.read(part := whole.part(unit))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from draftline.pipelines.curation.encoders import Embedder
+from draftline.pipelines.curation.prompt_text import text_for_encoder
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.encoding import FLOATS, TRUNCATED, EncoderStep
 from draftline.pipelines.steps.part import Part
@@ -15,7 +16,7 @@ class Embed(EncoderStep[Embedder]):
     encoder_class = Embedder
 
     def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
-        self._text = Text(self, self.config.text, scope, functions)
+        self._text = Text(self, self.config.text, scope, functions, text_for_encoder)
         return [TRUNCATED, pa.field("embedding", FLOATS)]
 
     def transform(self, part: Part) -> pa.Table:

@@ -9,14 +9,15 @@ import pyarrow.compute as pc
 from draftline.configs import DecodingConfig, InputConfig
 from draftline.configs.step import INPUT
 from draftline.errors import RefusedError, RowError, invalid_row
-from draftline.pipelines.curation.prompt_text import user_text
 from draftline.pipelines.functions import Functions
+from draftline.pipelines.generation.images import read_images
 from draftline.pipelines.generation.prompting import Prompting
 from draftline.pipelines.input.source import Survey
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.columns import evaluate, with_failures
 from draftline.pipelines.steps.expressions import Expressions
 from draftline.pipelines.steps.part import Part
+from draftline.prompts.columns import image_columns
 from draftline.prompts.rows import Row
 
 # Without its calls, every reply that only calls tools would have the same empty text.
@@ -41,28 +42,42 @@ class Value:
 
 
 class Text:
-    """A step's `text`. Unset, it is a row's reply, or its prompt if no step has replied yet."""
+    """A step's `text`. Unset, it is a row's reply, or its prompt if no step has replied yet.
 
-    def __init__(self, step: Step[Any], sql: str | None, scope: pa.Schema, functions: Functions) -> None:
-        self._value = None
+    `of_prompt` turns a prompt into text, and `prompts` replaces the input's settings for making one.
+    """
+
+    def __init__(
+        self,
+        step: Step[Any],
+        sql: str | None,
+        scope: pa.Schema,
+        functions: Functions,
+        of_prompt: Callable[[Any], str | None],
+        prompts: InputConfig | None = None,
+    ) -> None:
+        self._of_prompt, self._prompts, self._value = of_prompt, prompts or step.settings.input, None
         if not reads_prompts(step, sql):
             wanted = "text (other values can be cast, as in CAST(input.messages AS VARCHAR))"
             self._value = Value("text", sql or _REPLY, scope, functions, _is_text, wanted)
-        self.input = step.settings.input
-        """With `from_prompt`: the settings under which a source row's prompt is made, and what is taken of it."""
-        self.from_prompt: Callable[[Any], str | None] = user_text
 
     def of(self, step: Step[Any], rows: pa.Table, part: Part) -> tuple[pa.Table, pa.ChunkedArray]:
         """`rows`, with an error for each one that has no text, and the texts."""
-        if self._value:
-            rows, texts = self._value.of(step, rows)
-        else:
-            prompts = source_prompts(self.input, rows, part)
-            failures = {number: row.error for number, row in enumerate(prompts) if row.error}
-            rows = with_failures(rows, failures, "reading the prompt")
-            texts = pa.chunked_array([[self.from_prompt(row.prompt) for row in prompts]], pa.string())
+        rows, texts = self._value.of(step, rows) if self._value else self._of_prompts(rows, part)
         missing = invalid_row("it is null; set text to a value that every row has, or drop such rows earlier")
         return failing(rows, texts.is_null(), missing, "text"), texts.cast(pa.string())
+
+    def _of_prompts(self, rows: pa.Table, part: Part) -> tuple[pa.Table, pa.ChunkedArray]:
+        texts: list[str | None] = [None] * len(rows)
+        failures = {}
+        for number, row in enumerate(source_prompts(self._prompts, rows, part)):
+            try:
+                if row.error:
+                    raise row.error
+                texts[number] = self._of_prompt(row.prompt)
+            except RowError as error:
+                failures[number] = error
+        return with_failures(rows, failures, "reading the prompt"), pa.chunked_array([texts], pa.string())
 
 
 def reads_prompts(step: Step[Any], sql: str | None) -> bool:
@@ -79,14 +94,18 @@ def check_prompts(step: Step[Any], sql: str | None, survey: Survey) -> Sequence[
 
 
 def source_prompts(config: InputConfig, rows: pa.Table, part: Part) -> list[Row]:
-    """The prompt of each row's source row."""
+    """The prompt of each row's source row, with its images."""
     source, prompting = part.source, Prompting(config, DecodingConfig())
-    records = source.records()
-    return [
-        # A row's decoding settings have no bearing on its prompt, and may not suit the default ones.
-        prompting.row("", source.origins[root], {**(records[root] or {}), "decoding": None}, source.sources[root])
-        for root in pc.index_in(rows["root_id"], source.ids).to_pylist()
+    records, images = source.records(), image_columns(config, source.inputs.type.names)
+    roots = pc.index_in(rows["root_id"], source.ids).to_pylist()
+    # A row's decoding settings have no bearing on its prompt, and may not suit the default ones.
+    prompts = [
+        prompting.row("", "", {**(records[root] or {}), "decoding": None}, source.sources[root], images)
+        for root in roots
     ]
+    readers = {each.name: source.images.reader(each.name) for each in set(source.sources)}
+    read_images(prompts, [readers[source.sources[root].name] for root in roots])
+    return prompts
 
 
 def failing(rows: pa.Table, where: Any, error: RowError, what: str) -> pa.Table:

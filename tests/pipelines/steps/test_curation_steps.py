@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from draftline.errors import RefusedError
@@ -81,6 +82,14 @@ def test_a_templates_own_wording_makes_no_duplicates(inline):
     template = families(0, 1, 400)[0] + " {{ topic }}."
     inline.run(input__template=template, steps=[{"name": "step", "kind": "dedup"}])
     assert column(inline.rows("step"), "kept") == [True, True, False]
+
+
+@pytest.mark.parametrize("method", ["minhash", "exact"])
+def test_one_question_about_two_images_is_no_duplicate(inline, method):
+    for name, colour in {"a": "red", "b": "blue", "c": "red"}.items():
+        Image.new("RGB", (4, 4), colour).save(inline.input / f"{name}.png")
+    records = [{"prompt": TIDES, "image": f"{name}.png"} for name in "abc"]
+    assert column(run_step(inline, records, kind="dedup", method=method), "drop_reason") == [None, None, "duplicate"]
 
 
 def test_parts_with_no_kept_row(inline):
