@@ -126,3 +126,18 @@ def test_the_preview_spells_out_terminal_escapes(bench, tiny, capsys):
     printed = capsys.readouterr().out
     assert "\x1b" not in printed
     assert all(shown in printed for shown in (r"a\x1b[2J", r"\x1b]0;hi\x07", r"\x1b[1m"))
+
+
+@pytest.mark.parametrize("sizes", [[3000], [1500, 2, 1498], [10] * 300])
+def test_with_several_actors_the_last_parts_are_small_and_every_row_is_in_one(bench, sizes):
+    for number, rows in enumerate(sizes):
+        bench.write(f"{number:03}.jsonl", [{"prompt": "x"}] * rows)
+    read = Read(bench)
+    plan = read.survey.plan(read.config.decoding, None, 2)
+    units = list(plan.units())
+    spans = [span for unit in units for span in plan.spans(unit)]
+    covered = [(span.file, span.start + row) for span in spans for row in range(span.rows)]
+    assert covered == [(file, row) for file, rows in enumerate(sizes) for row in range(rows)]
+    assert units[0].rows >= 180
+    assert max(unit.rows for unit in units[-8:]) <= 3000 // 256
+    assert max(unit.rows for unit in list(read.survey.plan(read.config.decoding, 100, 2).units())[-8:]) == 100
