@@ -29,9 +29,10 @@ def _kernels(device, page_size, precision):
     """A `page_size` selects the portable kernels, which take any; without one, the device's tuned kernels run."""
     if page_size:
         return Kernels(device, torch.float32, page_size)
-    dtype, int8 = PRECISIONS[precision]
+    products, _, cache = precision.partition("+")  # as in "float32+int8-cache", which only the CPU has
+    dtype, int8 = PRECISIONS[products]
     if device == CPU:
-        return CpuKernels(dtype, int8)
+        return CpuKernels(dtype, int8, int8_cache=bool(cache))
     from draftline.models.kernels.cuda.kernels import TritonKernels
 
     return TritonKernels(device, dtype, int8=int8)

@@ -16,6 +16,8 @@ class ModelConfig(Section):
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Literal["none", "int8"] = "none"
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    """`auto` keeps keys and values in `dtype`. `int8` is for the native engine on a CPU."""
     max_length: int | None = Field(None, ge=2)
     mtp_head: str | None = None
     image_options: dict[str, Any] = Field(default_factory=dict)
@@ -30,6 +32,12 @@ class ModelConfig(Section):
     def _server_decides(self) -> Self:
         if self.api and (local := list(self.model_dump(exclude={"name", "api"}, exclude_defaults=True))):
             raise ValueError(f"{local[0]} is the server's to decide when model.api is set; remove one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _int8_cache_has_kernels(self) -> Self:
+        if self.kv_cache_dtype == "int8" and self.dtype == "float16":
+            raise ValueError("kv_cache_dtype: int8 has no kernels for dtype: float16; use bfloat16 or float32")
         return self
 
     @field_validator("api", mode="before")

@@ -45,6 +45,8 @@ def _engine_gaps(settings: EngineSettings) -> Iterator[str]:
         yield "engine.reproducible: true"
     if settings.model.quantization == "int8":
         yield "model.quantization: int8 (it has engine.vllm_args.quantization)"
+    if settings.model.kv_cache_dtype == "int8":
+        yield "model.kv_cache_dtype: int8 (it has engine.vllm_args.kv_cache_dtype)"
     if settings.model.mtp_head and method in ("auto", "mtp"):
         yield "model.mtp_head"
     elif method == "mtp" and not _ships_mtp_head(settings.model):

@@ -31,13 +31,16 @@ class Kernels:
         self.device = device
         self.dtype = dtype
         """Of the activations between kernels."""
+        self.precision = dtype
+        """`model.dtype`."""
         self.cache_dtype = dtype
+        """Of the tensors that hold the pages."""
         self.page_size = page_size
         self.int8 = int8
 
     def describe(self) -> str:
         """What decides a token's bits: the kind of device, the kernels and the precision."""
-        return f"{self._implementation()} {str(self.cache_dtype).removeprefix('torch.')}{' int8' if self.int8 else ''}"
+        return f"{self._implementation()} {str(self.precision).removeprefix('torch.')}{' int8' if self.int8 else ''}"
 
     def _implementation(self) -> str:
         return f"{self._device_name()} pytorch"

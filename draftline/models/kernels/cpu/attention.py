@@ -5,10 +5,12 @@
 
 import numpy as np
 
-from draftline.models.kernels.cpu.linear import BFLOAT16, WIDENED
-from draftline.models.kernels.cpu.pages import PAGE_SIZE, AttentionLayer, Tokens, rotate
+from draftline.models.kernels.cpu.int8_pages import KEYS, VALUES, apply_scales, sweep_int8
+from draftline.models.kernels.cpu.linear import BFLOAT16, INT8, WIDENED
+from draftline.models.kernels.cpu.pages import PAGE_SIZE, AttentionLayer, Tokens, padded_width, rotate
 from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
+from draftline.models.kernels.cpu.quantise import SHORTS_BYTES, SHORTS_GROUP, rotate_blocks, round_to_shorts
 from draftline.models.kernels.cpu.rowwise import round_to_bfloat16, soft_cap
 from draftline.models.kernels.cpu.simd import Floats, Longs, exp, kernel, maximum
 from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_widened
@@ -90,18 +92,33 @@ def _exponentiate(scores: Floats, scale: np.float32) -> np.float32:
 
 
 @kernel()
-def _attend_group(
-    members: Longs, kv_head: int, projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, out: Floats
-) -> None:
-    head_dim, group = projected.shape[2], layer.heads // kv.shape[2]
-    rows = len(members) * group
-    reads = _find_reads(members, tokens, layer.window)
-    queries = np.zeros((rows, head_dim + head_dim % 2), np.float32)
-    for row in range(rows):
-        token = members[row // group]
-        head = projected[token, kv_head * group + row % group]
-        rotate(head, layer.query_norm, layer.eps, layer.rotary[tokens.rotary_rows[token]], queries[row])
+def _visible(position: int, layer: AttentionLayer, origin: int) -> tuple[int, int]:
+    """The first and the end of the positions that a token attends to, counted from `origin`."""
+    return max(min(layer.first_position, position), position + 1 - layer.window) - origin, position + 1 - origin
 
+
+@kernel()
+def _weigh(scores: Floats, layer: AttentionLayer) -> np.float32:
+    """Turn scores into the softmax's numerators. Gives their total."""
+    if layer.cap:
+        soft_cap(scores, layer.scale, layer.cap)
+    return _exponentiate(scores, np.float32(1 if layer.cap else layer.scale))
+
+
+@kernel()
+def _mix(
+    queries: Floats,
+    members: Longs,
+    reads: Longs,
+    kv_head: int,
+    layer: AttentionLayer,
+    kv: Floats,
+    tokens: Tokens,
+    sums: Floats,
+    totals: Floats,
+) -> None:
+    """Add each query's weighted values to `sums` [rows, width], and set `totals` [rows] to its weights' total."""
+    rows, group = len(queries), len(queries) // len(members)
     paired = layer.format == BFLOAT16
     if paired:
         exact, queries = queries, np.empty((rows, queries.shape[1] // 2), np.float32)
@@ -110,25 +127,75 @@ def _attend_group(
     origin = reads[0, 1]
     scores = np.empty((rows, reads[-1, 1] - origin + PAGE_SIZE + 16), np.float32)
     _sweep(reads, group, kv, kv_head, layer.format, False, queries, scores)
-    totals = np.empty(rows, np.float32)
     weights = np.empty((rows, scores.shape[1] // 2 + 8), np.float32) if paired else scores
     for row in range(rows):
-        position = tokens.positions[members[row // group]]
-        first, end = (
-            max(min(layer.first_position, position), position + 1 - layer.window) - origin,
-            position + 1 - origin,
-        )
-        if layer.cap:
-            soft_cap(scores[row, first:end], layer.scale, layer.cap)
-        totals[row] = _exponentiate(scores[row, first:end], np.float32(1 if layer.cap else layer.scale))
+        first, end = _visible(tokens.positions[members[row // group]], layer, origin)
+        totals[row] = _weigh(scores[row, first:end], layer)
         scores[row, :first] = 0
         page_end = -(-end // PAGE_SIZE) * PAGE_SIZE
         scores[row, end:page_end] = 0
         if paired:
             round_to_bfloat16(scores[row, :page_end], weights[row])
-
-    sums = np.zeros((rows, -(-head_dim // PANEL) * PANEL), np.float32)
     _sweep(reads, group, kv, kv_head, layer.format, True, weights, sums)
+
+
+@kernel()
+def _mix_int8(
+    queries: Floats,
+    members: Longs,
+    reads: Longs,
+    kv_head: int,
+    layer: AttentionLayer,
+    kv: Floats,
+    tokens: Tokens,
+    sums: Floats,
+    totals: Floats,
+) -> None:
+    """As `_mix`. Keys and values are stored rotated, so the queries are rotated too, and the sums are rotated back."""
+    rows, group = len(queries), len(queries) // len(members)
+    rounded = np.empty((rows, queries.shape[1] // SHORTS_GROUP * SHORTS_BYTES // 4), np.float32)
+    rotate_blocks(queries.reshape(-1))
+    round_to_shorts(queries.reshape(-1), rounded.reshape(-1))
+
+    origin = reads[0, 1]
+    scores = np.empty((rows, reads[-1, 1] - origin + PAGE_SIZE + 16), np.float32)
+    sweep_int8(reads, group, kv, kv_head, KEYS, rounded, scores)
+    weights = np.empty((rows, scores.shape[1] // SHORTS_GROUP * SHORTS_BYTES // 4), np.float32)
+    for row in range(rows):
+        token = members[row // group]
+        first, end = _visible(tokens.positions[token], layer, origin)
+        page_start, page_end = first // PAGE_SIZE * PAGE_SIZE, -(-end // PAGE_SIZE) * PAGE_SIZE
+        table = tokens.block_tables[tokens.owners[token]]
+        pages = table[(origin + page_start) // PAGE_SIZE : (origin + page_end) // PAGE_SIZE]
+        apply_scales(scores[row, page_start:], pages, kv, kv_head, KEYS)
+        totals[row] = _weigh(scores[row, first:end], layer)
+        apply_scales(scores[row, page_start:], pages, kv, kv_head, VALUES)
+        scores[row, :first] = 0
+        scores[row, end:page_end] = 0
+        round_to_shorts(scores[row, :page_end], weights[row])
+    sweep_int8(reads, group, kv, kv_head, VALUES, weights, sums)
+    rotate_blocks(sums.reshape(-1))
+
+
+@kernel()
+def _attend_group(
+    members: Longs, kv_head: int, projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens, out: Floats
+) -> None:
+    head_dim, group = projected.shape[2], layer.heads // kv.shape[2]
+    rows, width = len(members) * group, padded_width(head_dim, layer.format)
+    reads = _find_reads(members, tokens, layer.window)
+    queries = np.zeros((rows, width if layer.format == INT8 else head_dim + head_dim % 2), np.float32)
+    for row in range(rows):
+        token = members[row // group]
+        head = projected[token, kv_head * group + row % group]
+        rotate(head, layer.query_norm, layer.eps, layer.rotary[tokens.rotary_rows[token]], queries[row])
+
+    totals = np.empty(rows, np.float32)
+    sums = np.zeros((rows, width), np.float32)
+    if layer.format == INT8:
+        _mix_int8(queries, members, reads, kv_head, layer, kv, tokens, sums, totals)
+    else:
+        _mix(queries, members, reads, kv_head, layer, kv, tokens, sums, totals)
     for row in range(rows):
         token, head = members[row // group], kv_head * group + row % group
         mixed, summed, scale = out[token, head * head_dim :], sums[row], _ONE / totals[row]

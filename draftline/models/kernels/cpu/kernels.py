@@ -13,7 +13,17 @@ from torch import Tensor
 
 from draftline.models.architecture import AttentionSpec
 from draftline.models.batch import Batch
-from draftline.models.kernels.cpu import attention, delta_net, experts, linear, memory, pages, processor, rowwise
+from draftline.models.kernels.cpu import (
+    attention,
+    delta_net,
+    experts,
+    int8_pages,
+    linear,
+    memory,
+    pages,
+    processor,
+    rowwise,
+)
 from draftline.models.kernels.cpu.formats import FORMAT_NAMES, checked_format
 from draftline.models.kernels.cpu.matrices import PanelMatrix
 from draftline.models.kernels.cpu.pages import AttentionLayer, Tokens
@@ -30,14 +40,20 @@ _NONE = np.empty(0, np.float32)
 class CpuKernels(Kernels):
     reproducible = True
 
-    def __init__(self, dtype: torch.dtype = torch.float32, int8: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype = torch.float32, int8: bool = False, int8_cache: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32, pages.PAGE_SIZE, int8)
-        self.cache_dtype = dtype
+        self.precision = dtype
+        self.cache_dtype = torch.float32 if int8_cache else dtype  # int8 pages are kept as words
         self._arena = memory.Arena()
         self._narrow_format = checked_format(int8) if int8 or dtype == torch.bfloat16 else None
         self._page_format = linear.FLOAT32
-        if dtype == torch.bfloat16:
+        if int8_cache:
+            self._page_format = linear.INT8
+        elif dtype == torch.bfloat16:
             self._page_format = linear.BFLOAT16 if checked_format(False) == linear.BFLOAT16 else linear.WIDENED
+
+    def describe(self) -> str:
+        return super().describe() + (" int8-cache" if self._page_format == linear.INT8 else "")
 
     def _implementation(self) -> str:
         """The processor's model counts, since the compiler orders a vectorised sum to suit it."""
@@ -90,6 +106,8 @@ class CpuKernels(Kernels):
         return torch.from_numpy(out)
 
     def page_shape(self, spec: AttentionSpec) -> tuple[int, ...]:
+        if self._page_format == linear.INT8:
+            return 1, spec.kv_heads, int8_pages.head_words(spec.head_dim)
         return 2, spec.kv_heads, self.page_size * -(-spec.head_dim // PANEL) * PANEL
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,7 @@
 `kv` is [pages, 2, kv_heads, words]. A page's keys are stored [width, page_size] and its values [page_size, width],
 where width is head_dim rounded up to whole panels, so that both are ready-made matrix panels in one of `linear`'s
 formats: FLOAT32, WIDENED, or BFLOAT16, in which a word holds two neighbours along the product's depth.
+`int8_pages` has the layout of the format INT8.
 `projected` is [T, all heads, head_dim].
 """
 
@@ -10,11 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from draftline.models.kernels.cpu.linear import BFLOAT16, WIDENED
+from draftline.models.kernels.cpu.int8_pages import store_int8
+from draftline.models.kernels.cpu.linear import BFLOAT16, INT8, WIDENED
 from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import LANES, PANEL
+from draftline.models.kernels.cpu.quantise import HEADER_BYTES
 from draftline.models.kernels.cpu.rowwise import bfloat16_bits, normalise
 from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, kernel
+from draftline.models.kernels.matrices import HADAMARD_SIZE
 
 PAGE_SIZE = 32
 
@@ -43,6 +47,12 @@ class Tokens(NamedTuple):
     owners: Ints
     positions: Ints
     rotary_rows: Ints
+
+
+@kernel()
+def padded_width(head_dim: int, format: int) -> int:
+    block = HADAMARD_SIZE if format == INT8 else PANEL
+    return -(-head_dim // block) * block
 
 
 @kernel()
@@ -89,8 +99,9 @@ def _store_pairs(key: Floats, value: Floats, keys: Floats, values: Floats, offse
 
 @kernel()
 def _store_share(share: int, shares: int, projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens) -> None:
-    kv_heads, width = kv.shape[2], -(-projected.shape[2] // PANEL) * PANEL
+    kv_heads, width = kv.shape[2], padded_width(projected.shape[2], layer.format)
     key, value = np.zeros(width, np.float32), np.zeros(width, np.float32)
+    rounded = np.empty((HEADER_BYTES + width) // 4, np.float32)
     for token in range(len(projected) * share // shares, len(projected) * (share + 1) // shares):
         position, owner = tokens.positions[token], tokens.owners[token]
         page, offset = tokens.block_tables[owner, position // PAGE_SIZE], position % PAGE_SIZE
@@ -99,6 +110,10 @@ def _store_share(share: int, shares: int, projected: Floats, layer: AttentionLay
         for kv_head in range(kv_heads):
             rotate(projected[token, layer.heads + kv_head], layer.key_norm, layer.eps, rotary, key)
             _copy(projected[token, layer.heads + kv_heads + kv_head], layer.value_norm, layer.eps, value)
+            if layer.format == INT8:
+                store_int8(key, value, kv[page, 0, kv_head], offset, rounded)
+                key[projected.shape[2] :] = value[projected.shape[2] :] = 0  # the rotation has filled the padding
+                continue
             keys, values = kv[page, 0, kv_head], kv[page, 1, kv_head]
             if layer.format == BFLOAT16:
                 _store_pairs(key, value, keys, values, offset, is_last)

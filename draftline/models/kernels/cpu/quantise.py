@@ -26,12 +26,14 @@ from draftline.models.kernels.cpu.simd import FLOAT, INT32, INT64, Floats, at, c
 from draftline.models.kernels.matrices import HADAMARD_SIZE
 
 HEADER_BYTES = 8
-PAIRS_GROUP = 32
+PAIRS_GROUP = SHORTS_GROUP = 32
+SHORTS_BYTES = 4 + 2 * SHORTS_GROUP
+"""A group of `round_to_shorts`: float32 scale | int16 values."""
 
 # Rounding adds up to 1 to a pair, and 2 to a length.
 _LARGEST_VALUE, _LARGEST_PAIR, _LARGEST_LENGTH = 127, 127, 179
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-_RUN = ir.VectorType(FLOAT, PAIRS_GROUP)
+RUN = ir.VectorType(FLOAT, PAIRS_GROUP)
 _RUN_WORDS = ir.VectorType(INT32, PAIRS_GROUP)
 
 
@@ -71,11 +73,16 @@ def _whole_bfloat16(builder: Any, scale: Any) -> Any:
     return builder.bitcast(builder.and_(builder.bitcast(raised, INT32), INT32(-65536)), FLOAT)
 
 
-def _round(builder: Any, run: Any, scale: Any, destination: Any) -> Any:
-    """Store `run` / `scale` as bytes. Gives words whose low 16 bits hold the same integers."""
+def _divide(builder: Any, run: Any, scale: Any) -> Any:
+    """Words whose low 16 bits hold the integers nearest to `run` / `scale`."""
     inverse = spread(builder, builder.fdiv(FLOAT(1.0), scale), PAIRS_GROUP)
-    shifted = call(builder, f"llvm.fmuladd.v{PAIRS_GROUP}f32", _RUN, run, inverse, _RUN([_ROUNDER] * PAIRS_GROUP))
-    words, kind = builder.bitcast(shifted, _RUN_WORDS), ir.VectorType(ir.IntType(8), PAIRS_GROUP)
+    shifted = call(builder, f"llvm.fmuladd.v{PAIRS_GROUP}f32", RUN, run, inverse, RUN([_ROUNDER] * PAIRS_GROUP))
+    return builder.bitcast(shifted, _RUN_WORDS)
+
+
+def _round(builder: Any, run: Any, scale: Any, destination: Any) -> Any:
+    """Store `run` / `scale` as bytes. Gives the words of `_divide`."""
+    words, kind = _divide(builder, run, scale), ir.VectorType(ir.IntType(8), PAIRS_GROUP)
     builder.store(builder.trunc(words, kind), at(builder, destination, HEADER_BYTES, kind), align=1)
     return words
 
@@ -84,9 +91,9 @@ def _quantise_group(builder: Any, source: Any, destination: Any, group: Any) -> 
     runs, larger = builder.udiv(group, INT64(PAIRS_GROUP)), _larger(builder)
 
     def run(index: Any) -> Any:
-        return builder.load(at(builder, source, builder.mul(index, INT64(4 * PAIRS_GROUP)), _RUN), align=4)
+        return builder.load(at(builder, source, builder.mul(index, INT64(4 * PAIRS_GROUP)), RUN), align=4)
 
-    zeros = _RUN([0.0] * PAIRS_GROUP)
+    zeros = RUN([0.0] * PAIRS_GROUP)
     largest, spoilt = cgutils.alloca_once_value(builder, zeros), cgutils.alloca_once_value(builder, FLOAT(0.0))
     with cgutils.for_range(builder, runs) as loop:
         values = run(loop.index)
@@ -108,9 +115,9 @@ def _quantise_group(builder: Any, source: Any, destination: Any, group: Any) -> 
 
 def _quantise_pairs(builder: Any, source: Any, destination: Any, pair_weight: Any) -> None:
     """`pair_weight` is 1 for activations and 0 for weights, whose pairs cannot saturate anything."""
-    run, larger = builder.load(at(builder, source, 0, _RUN), align=4), _larger(builder)
+    run, larger = builder.load(at(builder, source, 0, RUN), align=4), _larger(builder)
     factor = spread(builder, builder.sitofp(pair_weight, FLOAT), PAIRS_GROUP)
-    pairs = call(builder, f"llvm.fmuladd.v{PAIRS_GROUP}f32", _RUN, _swap(builder, run, 1), factor, run)
+    pairs = call(builder, f"llvm.fmuladd.v{PAIRS_GROUP}f32", RUN, _swap(builder, run, 1), factor, run)
     peaks = _fold(builder, larger(_absolute(builder, run), _absolute(builder, pairs)), larger, 4)
     squares = _fold(builder, builder.fmul(run, run), builder.fadd, 4)
     lengths = call(builder, "llvm.sqrt.v4f32", squares.type, builder.fadd(squares, _swap(builder, squares, 1)))
@@ -126,7 +133,23 @@ def _quantise_pairs(builder: Any, source: Any, destination: Any, pair_weight: An
     builder.store(scale, at(builder, destination, 4, FLOAT))
 
 
-def _on_integers(emit: Callable[..., None]) -> Any:
+def _round_to_shorts(builder: Any, source: Any, destination: Any) -> None:
+    def larger(left: Any, right: Any) -> Any:
+        return builder.select(builder.icmp_signed(">", left, right), left, right)
+
+    run = builder.load(at(builder, source, 0, RUN), align=4)
+    # Magnitudes are compared by their bits, among which NaN is the largest, so that it reaches the scale.
+    peak = _fold(builder, builder.bitcast(_absolute(builder, run), _RUN_WORDS), larger, 1)
+    peak = builder.bitcast(builder.extract_element(peak, INT32(0)), FLOAT)
+    scale = call(builder, "llvm.fmuladd.f32", FLOAT, peak, FLOAT(1 / (2**15 - 1)), FLOAT(1e-30))
+    kind = ir.VectorType(ir.IntType(16), SHORTS_GROUP)
+    builder.store(builder.trunc(_divide(builder, run, scale), kind), at(builder, destination, 4, kind), align=4)
+    builder.store(scale, at(builder, destination, 0, FLOAT))
+
+
+def on_integers(emit: Callable[..., None]) -> Any:
+    """An intrinsic that takes integers or addresses, from a function that emits its IR."""
+
     @intrinsic
     def function(typing_context: Any, *given: Any) -> Any:
         def codegen(context: Any, builder: Any, signature: Any, packed: Any) -> None:
@@ -138,16 +161,30 @@ def _on_integers(emit: Callable[..., None]) -> Any:
     return function
 
 
-_rotate_at = _on_integers(_rotate)
-_quantise_group_at, _quantise_pairs_at = _on_integers(_quantise_group), _on_integers(_quantise_pairs)
+_rotate_at, _round_to_shorts_at = on_integers(_rotate), on_integers(_round_to_shorts)
+_quantise_group_at, _quantise_pairs_at = on_integers(_quantise_group), on_integers(_quantise_pairs)
+
+
+@kernel()
+def rotate_blocks(row: Floats) -> None:
+    """Multiply each whole block by the Hadamard matrix, which is its own inverse."""
+    for block in range(len(row) // HADAMARD_SIZE):
+        _rotate_at(np.int64(row.ctypes.data) + 4 * HADAMARD_SIZE * block)
+
+
+@kernel()
+def round_to_shorts(row: Floats, out: Floats) -> None:
+    """Fill `out` with the groups of `row` in int16, each behind its scale. `row` is not rotated."""
+    source, destination = np.int64(row.ctypes.data), np.int64(out.ctypes.data)
+    for index in range(len(row) // SHORTS_GROUP):
+        _round_to_shorts_at(source + 4 * SHORTS_GROUP * index, destination + SHORTS_BYTES * index)
 
 
 @kernel()
 def quantise(row: Floats, group: int, activations: bool, out: Floats) -> None:
     """Fill `out` with the stored groups of `row`, which is whole blocks and groups long, and is left rotated."""
     source, destination = np.int64(row.ctypes.data), np.int64(out.ctypes.data)
-    for block in range(len(row) // HADAMARD_SIZE):
-        _rotate_at(source + 4 * HADAMARD_SIZE * block)
+    rotate_blocks(row)
     for index in range(len(row) // group):
         values, stored = source + 4 * group * index, destination + (HEADER_BYTES + group) * index
         if group == PAIRS_GROUP:

@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 
 from draftline.models.kernels.cpu.processor import BFLOAT16_DOT, BYTE_PAIRS, LANES, TILE_ROWS, VNNI
-from draftline.models.kernels.cpu.quantise import HEADER_BYTES
+from draftline.models.kernels.cpu.quantise import HEADER_BYTES, SHORTS_BYTES, SHORTS_GROUP
 from draftline.models.kernels.cpu.simd import FLOAT, FLOATS, INT32, INT64, WORDS, at, call, intrinsic, shuffle, spread
 
 binding.initialize_native_asmparser()
@@ -126,6 +126,36 @@ def _int8_step(builder: Any, step: _Step, pairs: bool) -> None:
             builder.store(_multiply_add(builder, scaled, weight_scale, builder.load(total)), total)
 
 
+def _shorts_step(builder: Any, step: _Step) -> None:
+    """One group of `round_to_shorts`. For every two inputs the panel has each column's two weights, as int8."""
+    groups = [builder.add(row, builder.mul(step.index, INT64(SHORTS_BYTES))) for row in step.a_rows]
+    integers = [[cgutils.alloca_once_value(builder, WORDS([0] * LANES)) for _ in range(2)] for _ in groups]
+    words, kind = SHORTS_GROUP // 2, ir.VectorType(ir.IntType(8), 2 * LANES)
+    lines = words * _VECTOR // 64 + 1
+    stride, hop = builder.udiv(step.b_stride, INT64(words)), builder.udiv(step.ahead_stride, INT64(lines))
+    for line in range(lines):
+        _prefetch(builder, builder.add(step.ahead, builder.mul(hop, INT64(line))))
+    b = step.b
+    for word in range(words):
+        panel = [builder.sext(_load(builder, b, half * _VECTOR // 2, kind), _SHORTS) for half in range(2)]
+        _accumulate(builder, integers, [at(builder, row, 4 + 4 * word, INT32) for row in groups], panel, _dot_shorts)
+        b = builder.add(b, stride)
+    for group, row_integers, row_sums in zip(groups, integers, step.sums, strict=True):
+        scale = spread(builder, _load(builder, group, 0, FLOAT))
+        for variable, total in zip(row_integers, row_sums, strict=True):
+            exact = builder.sitofp(builder.load(variable), FLOATS)
+            builder.store(_multiply_add(builder, exact, scale, builder.load(total)), total)
+
+
+def _dot_shorts(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
+    products = _short_products(builder, weights, builder.bitcast(inputs, _SHORTS))
+    if not BYTE_PAIRS:
+        return builder.add(total, products)
+    # As assembly, for the reason in `_dot_pairs`.
+    kind = ir.FunctionType(WORDS, [WORDS, WORDS])
+    return builder.asm(kind, "vpaddd $2, $1, $0", "=v,0,v", [total, products], side_effect=True)
+
+
 def _byte_products(builder: Any, weights: Any, inputs: Any, summed: int) -> Any:
     """Unsigned bytes times signed bytes, added up in runs of `summed`, in plain vector code."""
     wide = ir.VectorType(INT32, 4 * LANES)
@@ -160,11 +190,17 @@ def _dot_pairs(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
 
 def _join_pairs(builder: Any, words: Any) -> Any:
     """The sum of each word's two signed halves."""
-    shorts = builder.bitcast(words, _SHORTS)
+    return _short_products(builder, builder.bitcast(words, _SHORTS), _SHORTS([1] * 2 * LANES))
+
+
+def _short_products(builder: Any, left: Any, right: Any) -> Any:
+    """Products of signed 16-bit integers, with neighbours added up."""
     if BYTE_PAIRS:
         name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-        return call(builder, name, WORDS, shorts, _SHORTS([1] * 2 * LANES))
-    return builder.add(*(builder.sext(shuffle(builder, shorts, range(first, 2 * LANES, 2)), WORDS) for first in (0, 1)))
+        return call(builder, name, WORDS, left, right)
+    wide = ir.VectorType(INT32, 2 * LANES)
+    products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
+    return builder.add(*(shuffle(builder, products, range(first, 2 * LANES, 2)) for first in (0, 1)))
 
 
 def _emit_tile(builder: Any, rows: int, emit_step: Callable[[Any, _Step], None], args: list[Any]) -> None:
@@ -230,5 +266,6 @@ STEPS: dict[str, Callable[[Any, _Step], None]] = {
     "bfloat16": _bfloat16_step,
     "int8": partial(_int8_step, pairs=False),
     "int8_pairs": partial(_int8_step, pairs=True),
+    "shorts": _shorts_step,
 }
-tile_float32, tile_widened, tile_bfloat16, tile_int8, tile_int8_pairs = map(_tile, STEPS)
+tile_float32, tile_widened, tile_bfloat16, tile_int8, tile_int8_pairs, tile_shorts = map(_tile, STEPS)
