@@ -7,7 +7,7 @@
 FOLDER holds NAME.jsonl files with a `messages` list on each line. harness/workloads.py has each NAME's settings.
 
 Contenders, as NAME or NAME:PRECISION. The first precision listed is the default:
-    draftline      float32, bfloat16 or int8; otherwise default settings
+    draftline      float32, bfloat16 or int8, and each with +int8-cache; otherwise default settings
     vllm           float32, bfloat16 or float16; compiled, in the environment that `make install-vllm` builds
     transformers   float32, bfloat16 or float16; `generate`, in batches of up to 64 sequences sorted by length
     openvino       OpenVINO GenAI, run by --openvino-python on the model's --gguf file
@@ -30,7 +30,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness import report
-from harness.contenders import PRECISIONS, Draftline, LlamaCpp, OpenVino, Transformers, Vllm
+from harness.contenders import INT8_CACHE, PRECISIONS, Draftline, LlamaCpp, OpenVino, Transformers, Vllm
 from harness.floor import Floor
 from harness.worker import Worker, WorkerError
 from harness.workloads import WORKLOADS, Workload, make_workload, read_conversations
@@ -130,9 +130,10 @@ def start_worker(contender: str, arguments: argparse.Namespace, checkpoint: Chec
 
 def measure_floors(contenders: list[str], arguments: argparse.Namespace, checkpoint: Checkpoint) -> dict[str, Floor]:
     """One for each of Draftline's precisions."""
-    precisions = {name: name.partition(":")[2] for name in contenders if name.startswith("draftline:")}
+    own = [name for name in contenders if name.startswith("draftline:")]
+    precisions = {name: name.partition(":")[2].removesuffix(INT8_CACHE) for name in own}
     return {
-        name: Floor.measure(checkpoint, precision, getattr(arguments, f"{precision}_gops"))
+        name: Floor.measure(checkpoint, precision, name.endswith(INT8_CACHE), getattr(arguments, f"{precision}_gops"))
         for name, precision in precisions.items()
     }
 
@@ -150,7 +151,8 @@ class Tally:
         tokens = sum(len(candidate) for candidates in outputs for candidate in candidates)
         run = {"seconds": seconds, "tokens": tokens, "same_rows": same, "stats": stats}
         if floor := self._floors.get(contender):
-            run["floor_seconds"] = floor.seconds(self._workload, outputs)
+            products, attention = floor.seconds(self._workload, outputs)
+            run |= {"floor_seconds": products + attention, "attention_floor_seconds": attention}
         self.figures["runs"].setdefault(contender, []).append(run)
 
 

@@ -9,7 +9,7 @@ import random
 import sys
 from pathlib import Path
 
-from harness.contenders import PRECISIONS, precision_settings
+from harness.contenders import DRAFTLINE_PRECISIONS, precision_settings
 from harness.workloads import read_conversations
 
 from draftline import LLM
@@ -23,7 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("workload", type=Path, help="JSON Lines with `messages`; its prompts are reused under new ids")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--mtp-head", help="also compare with this head's drafts")
-    parser.add_argument("--precision", "--dtype", choices=PRECISIONS, default="float32")
+    parser.add_argument("--precision", "--dtype", choices=DRAFTLINE_PRECISIONS, default="float32")
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--small-cache-gib", type=float, default=0.04, help="small enough to force preemption")

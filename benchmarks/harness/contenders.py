@@ -14,6 +14,8 @@ from harness.workloads import Workload
 
 Candidates = list[list[int]]
 PRECISIONS = ("float32", "bfloat16", "int8")
+INT8_CACHE = "+int8-cache"
+DRAFTLINE_PRECISIONS = (*PRECISIONS, *(precision + INT8_CACHE for precision in PRECISIONS))
 VLLM_ARGS = {"block_size": 32}  # its CPU default of 128 would waste shared prefixes
 
 
@@ -25,12 +27,14 @@ def vllm_cpu_environment() -> dict[str, str]:
 
 
 def precision_settings(precision: str) -> dict[str, str]:
-    """One of PRECISIONS, as Draftline's `model` settings."""
-    return {"quantization": "int8"} if precision == "int8" else {"dtype": precision}
+    """One of DRAFTLINE_PRECISIONS, as `model` settings."""
+    products = precision.removesuffix(INT8_CACHE)
+    settings = {"quantization": "int8"} if products == "int8" else {"dtype": products}
+    return settings if products == precision else settings | {"kv_cache_dtype": "int8"}
 
 
 class Draftline:
-    precisions = PRECISIONS
+    precisions = DRAFTLINE_PRECISIONS
 
     def __init__(self, model: str, precision: str = "float32") -> None:
         import draftline
@@ -48,7 +52,7 @@ class Draftline:
         if workload.beams:
             decoding = {"strategy": "beam", "num_beams": workload.beams}
         else:
-            decoding = {"temperature": workload.temperature, "top_p": workload.top_p}
+            decoding = {"temperature": workload.temperature, "top_p": workload.top_p, "ignore_eos": workload.ignore_eos}
         results = self._llm.generate(prompts, n=workload.n, max_tokens=workload.max_tokens, **decoding)
         if errors := [result.error for result in results if result.error]:
             raise RuntimeError(errors[0])
@@ -85,7 +89,11 @@ class Vllm:
                 for prompt, output in zip(prompts, found, strict=True)
             ]
         sampling = SamplingParams(
-            n=workload.n, max_tokens=workload.max_tokens, temperature=workload.temperature, top_p=workload.top_p
+            n=workload.n,
+            max_tokens=workload.max_tokens,
+            temperature=workload.temperature,
+            top_p=workload.top_p,
+            ignore_eos=workload.ignore_eos,
         )
         outputs = self._llm.generate(inputs, sampling, use_tqdm=False)
         return [[list(sample.token_ids) for sample in output.outputs] for output in outputs]
@@ -133,8 +141,11 @@ class Transformers:
             do_sample=workload.temperature > 0,
             pad_token_id=self._tokenizer.pad_token_id,
             **(sampling if workload.temperature else {}),
+            **({"eos_token_id": None} if workload.ignore_eos else {}),
         )
-        outputs = [self._through_eos(tokens) for tokens in sequences[:, batch["input_ids"].shape[1] :].tolist()]
+        outputs = sequences[:, batch["input_ids"].shape[1] :].tolist()
+        if not workload.ignore_eos:
+            outputs = [self._through_eos(tokens) for tokens in outputs]
         self._tokenizer.batch_decode(outputs, skip_special_tokens=True)
         return [outputs[start : start + workload.n] for start in range(0, len(outputs), workload.n)]
 
@@ -178,7 +189,7 @@ class OpenVino:
         config = openvino_genai.GenerationConfig(
             max_new_tokens=workload.max_tokens, num_return_sequences=workload.n, num_beams=workload.beams or 1
         )
-        config.stop_token_ids = self._eos
+        config.stop_token_ids, config.ignore_eos = self._eos, workload.ignore_eos
         if workload.temperature:
             config.do_sample, config.temperature, config.top_p = True, workload.temperature, workload.top_p
         inputs = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in prompts]
@@ -211,7 +222,7 @@ class LlamaCpp:
 
     def generate(self, prompts: list[list[int]], workload: Workload) -> list[Candidates]:
         settings = {"n_predict": workload.max_tokens, "n_cmpl": workload.n, "return_tokens": True}
-        settings |= {"temperature": workload.temperature, "top_p": workload.top_p}
+        settings |= {"temperature": workload.temperature, "top_p": workload.top_p, "ignore_eos": workload.ignore_eos}
         if workload.temperature:
             settings |= {"top_k": 0, "min_p": 0}  # its defaults would sample from another distribution
         with ThreadPoolExecutor(len(prompts)) as pool:

@@ -1,19 +1,33 @@
-"""The time that a workload's matrix products alone would take on this machine, without speculation."""
+"""The time that a workload's matrix products and attention alone would take on this machine, without speculation."""
 
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 
+from draftline.models.architecture import AttentionSpec
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.families import parse_architecture
 from harness.workloads import Workload
 
 _EXPERTS = re.compile(r"\.experts\.|\.(input|output)_linear\.")
+
+
+class Attention(NamedTuple):
+    """All the layers that have one window."""
+
+    window: int
+    multiplications: int
+    """For one query token and one position that it sees."""
+    cache_bytes: int
+    """Of one position."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +39,12 @@ class Floor:
     """Billions of multiplications and additions a second."""
     pass_ms: float
     """One token through the model, which can be no quicker than reading its weights."""
+    read_gbps: float
+    """Gigabytes a second."""
+    attention: list[Attention]
 
     @classmethod
-    def measure(cls, checkpoint: Checkpoint, precision: str, gops: float | None) -> "Floor":
+    def measure(cls, checkpoint: Checkpoint, precision: str, int8_cache: bool, gops: float | None) -> "Floor":
         config = checkpoint.text_config
         experts = config.get("num_experts") or config.get("num_local_experts")
         routed_share = (config.get("num_experts_per_tok") or config["top_k_experts"]) / experts if experts else 1
@@ -47,30 +64,61 @@ class Floor:
                     elif not head:  # the embedding and the head have one shape, and only the head is multiplied
                         head = size
                         read_bytes += size * width
-        return cls(layers, head, gops or _measure_gops(precision), _measure_read_ms(read_bytes))
+        pass_ms = _measure_read_ms(read_bytes)
+        attention = _attention(checkpoint, value_bytes=1 if int8_cache else 4 if precision == "float32" else 2)
+        return cls(layers, head, gops or _measure_gops(precision), pass_ms, read_bytes / pass_ms / 1e6, attention)
 
-    def seconds(self, workload: Workload, outputs: list[list[list[int]]]) -> float:
-        """For these outputs, with every shared prefix computed once."""
-        total = self._compute_seconds(_distinct_prefix_tokens(workload.prompts) * self.layer_weights)
-        for batch in [outputs] if workload.together else [[output] for output in outputs]:
-            lengths = [len(tokens) for candidates in batch for tokens in candidates]
-            for step in range(max(lengths)):
-                rows = sum(length > step for length in lengths) * (workload.beams or 1)
-                compute = self._compute_seconds(rows * (self.layer_weights + self.head_weights))
-                total += max(compute, self.pass_ms / 1e3)
+    def seconds(self, workload: Workload, outputs: list[list[list[int]]]) -> tuple[float, float]:
+        """Those of the weights' products and those of attention, for these outputs.
+
+        A shared prefix is computed once, and read once a step. Attention multiplies at the same rate as the weights.
+        """
+        positions = _distinct_positions(workload.prompts)
+        products, attention = self._compute_seconds(len(positions) * self.layer_weights), self._attend(positions, 0)
+        rows = list(zip(workload.prompts, outputs, strict=True))
+        for batch in [rows] if workload.together else [[row] for row in rows]:
+            live, prompt_tokens = [], 0
+            for step in range(max(len(tokens) for _, candidates in batch for tokens in candidates)):
+                prompts = [prompt for prompt, candidates in batch for tokens in candidates if len(tokens) > step]
+                if len(prompts) != len(live):
+                    live, prompt_tokens = prompts, len(_distinct_positions(prompts))
+                positions = [len(prompt) + step - 1 for prompt in live] * (workload.beams or 1)
+                compute = self._compute_seconds(len(positions) * (self.layer_weights + self.head_weights))
+                products += max(compute, self.pass_ms / 1e3)
+                attention += self._attend(positions, prompt_tokens + step * len(live))
+        return products, attention
+
+    def _attend(self, positions: list[int], cached_tokens: int) -> float:
+        """The seconds for queries at `positions`: to multiply, or to read what they see of `cached_tokens`."""
+        total = 0.0
+        for window, multiplications, cache_bytes in self.attention:
+            seen = sum(min(position + 1, window) for position in positions)
+            read_seconds = min(seen, cached_tokens) * cache_bytes / (self.read_gbps * 1e9)
+            total += max(self._compute_seconds(seen * multiplications), read_seconds)
         return total
 
     def _compute_seconds(self, multiplications: int) -> float:
         return 2 * multiplications / (self.gops * 1e9)
 
 
-def _distinct_prefix_tokens(prompts: list[list[int]]) -> int:
-    nodes: dict[tuple[int, int], int] = {}  # a trie: (parent, token) to node
+def _attention(checkpoint: Checkpoint, value_bytes: int) -> list[Attention]:
+    multiplications, cache_bytes = Counter(), Counter()
+    for layer in parse_architecture(checkpoint.text_config).layers:
+        if isinstance(spec := layer.mixer, AttentionSpec):
+            window = spec.window or checkpoint.max_length
+            multiplications[window] += 2 * spec.heads * spec.head_dim  # by a key, and by a value
+            cache_bytes[window] += 2 * spec.kv_heads * spec.head_dim * value_bytes
+    return [Attention(window, count, cache_bytes[window]) for window, count in multiplications.items()]
+
+
+def _distinct_positions(prompts: list[list[int]]) -> list[int]:
+    """The position of each prompt token, with those of a shared prefix listed once."""
+    nodes: dict[tuple[int, int, int], int] = {}  # a trie: (position, parent, token) to node
     for prompt in prompts:
         node = -1
-        for token in prompt:
-            node = nodes.setdefault((node, token), len(nodes))
-    return len(nodes)
+        for position, token in enumerate(prompt):
+            node = nodes.setdefault((position, node, token), len(nodes))
+    return [position for position, _, _ in nodes]
 
 
 def _measure_gops(precision: str, size: int = 1024) -> float:

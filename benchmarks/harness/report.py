@@ -94,7 +94,9 @@ def _caption(results: dict) -> str:
             "; ".join(f"{name} {version}" for name, version in results["versions"].items()) + ".",
             *(
                 f"The floor of {name} assumes {floor['gops']:.0f} billion operations a second, "
-                f"{floor['pass_ms']:.1f} ms for a one-token pass, and no drafts."
+                f"{floor['pass_ms']:.1f} ms for a one-token pass, "
+                + (f"{floor['read_gbps']:.0f} GB/s for the cache, " if "read_gbps" in floor else "")
+                + "and no drafts."
                 for name, floor in results["floors"].items()
             ),
         ]

@@ -68,7 +68,7 @@ class TrivialEngine:
     `one-is-slow`, the first engine to load takes it, and is `SLOWDOWN` times slower than the others.
     """
 
-    kernel_path, context_length = "trivial", 256
+    kernel_path, context_length, reproducible = "trivial", 256, True
 
     def __init__(self, folder: Path, delay_s: float) -> None:
         self.folder, self.delay_s = folder, delay_s

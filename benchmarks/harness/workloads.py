@@ -15,6 +15,7 @@ class Workload:
     temperature: float = 0.0
     top_p: float = 1.0
     beams: int = 0
+    ignore_eos: bool = False
     prompts: list[list[int]] = field(default_factory=list)
 
     def batches(self) -> list[list[list[int]]]:
@@ -30,6 +31,7 @@ WORKLOADS = {
     for workload in (
         Workload("chat", 128),
         Workload("fewshot", 96, n=8, temperature=0.7, top_p=0.95),
+        Workload("long", 384, temperature=0.7, top_p=0.95, ignore_eos=True),
         Workload("beam", 48, beams=4),
         Workload("open", 128, together=False),
         Workload("edit", 160, together=False),
