@@ -20,7 +20,7 @@ import yaml
 import draftline
 from draftline import JobConfig
 from draftline.errors import RefusedError
-from draftline.pipelines.driver.shared_paths import with_absolute_paths
+from draftline.pipelines.driver.shared_paths import local_paths, with_absolute_paths
 from draftline.pipelines.driver.submit import _shipment, submit_job
 from tests.processes import commands, free_port, kill_all
 from tests.relay import Relay
@@ -221,6 +221,13 @@ def test_settings_reach_the_cluster_as_they_were_given():
     config = JobConfig.parse(given | {"decoding": decoding})
     with _shipment(with_absolute_paths(config)) as shipment:
         assert JobConfig.from_yaml(Path(shipment["py_modules"][0], "job.yaml")) == config
+
+
+def test_the_image_root_is_a_local_path_and_a_servers_name_for_its_model_is_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = {"name": "/models/teacher", "api": {"url": "http://127.0.0.1:8000/v1"}}
+    config = with_absolute_paths(JobConfig.parse({"model": model, "input": {"image_root": "photos"}}))
+    assert local_paths(config) == [("input.image_root", str(tmp_path / "photos"))]
 
 
 def test_a_job_without_input_is_refused_before_connecting():

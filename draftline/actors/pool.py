@@ -39,11 +39,14 @@ class Pool:
     """How many such actors fit the nodes that are up."""
     hardware: Hardware
     warnings: tuple[str, ...] = ()
+    per_node: int = 1
+    """How many actors may share one node, and so its memory."""
 
     def actor_options(self) -> dict[str, Any]:
         """Keywords for `map_batches`, or Serve's `ray_actor_options`."""
         # Arrow's own allocator keeps memory for each thread, so an actor would grow over a long job.
         environment = {"OMP_NUM_THREADS": str(self.threads), "ARROW_DEFAULT_MEMORY_POOL": "system"}
+        environment["DRAFTLINE_ENGINES_PER_MACHINE"] = str(self.per_node)
         return {"num_cpus": self.cpus, "num_gpus": self.gpus, "runtime_env": {"env_vars": environment}}
 
     def describe(self) -> str:
@@ -83,7 +86,8 @@ def plan_pool(config: Sections, actors: int | None = None, private_node: Resourc
     threads = wanted.cpus_per_actor or _share_of_cpus(hosts, actors, alone=len(nodes) == 1)
     has_old_gpus = any(_GPUS_WITHOUT_BFLOAT16 & node.keys() for node in hosts)
     hardware = Hardware(gpu=gpus > 0, bfloat16=not (gpus and has_old_gpus))
-    return Pool(actors, gpus, cpus, max(1, int(threads)), room, hardware, tuple(warnings))
+    per_node = min(math.ceil(actors / len(hosts)), max(_room(node, cpus, gpus) for node in hosts)) if hosts else 1
+    return Pool(actors, gpus, cpus, max(1, int(threads)), room, hardware, tuple(warnings), per_node)
 
 
 def await_pool(config: Sections, actors: int | None = None) -> Pool:

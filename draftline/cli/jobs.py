@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from draftline.cli.command import Command
+from draftline.cli.options import Assignments, Config, FunctionFiles, Model, Output, given_settings
 from draftline.console import show
 
 if TYPE_CHECKING:
     from draftline.pipelines.config import JobConfig
 
-from draftline.cli.command import Command
-from draftline.cli.options import Assignments, Config, Model, Output, given_settings
 
 app = typer.Typer()
 
@@ -25,10 +25,6 @@ Folder = Annotated[str | None, typer.Option(metavar="DIR", help="The output fold
 Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Run only the first N input rows.")]
 Reuse = Annotated[
     str | None, typer.Option(metavar="OLD", help="Copy from this output folder each candidate that is unchanged.")
-]
-FunctionFiles = Annotated[
-    list[Path] | None,
-    typer.Option("--functions", metavar="FILE", help="A Python file whose functions expressions may call. Repeatable."),
 ]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show the plan and the first prompts. Loads no weights, writes nothing.")

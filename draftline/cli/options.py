@@ -14,6 +14,10 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A dotted key and a YAML value, such as decoding.n=4."),
 ]
+FunctionFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--functions", metavar="FILE", help="A Python file whose functions expressions may call. Repeatable."),
+]
 
 
 def given_settings(config: Path | None, assignments: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """The commands that read a job's results."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from draftline.cli.command import Command
-from draftline.cli.options import Output
+from draftline.cli.options import FunctionFiles, Output
+from draftline.errors import RefusedError
 
 app = typer.Typer()
 
@@ -34,8 +36,9 @@ Replies = Annotated[
 Prompt = Annotated[str | None, typer.Option(metavar="SQL", help="The text that replaces the first user turn.")]
 By = Annotated[str | None, typer.Option(metavar="SQL", help="What ranks a prompt's replies, for preference pairs.")]
 Unique = Annotated[bool, typer.Option("--unique", help="Drop repeated lines.")]
-FunctionFiles = Annotated[
-    list[str] | None, typer.Option(metavar="FILE", help="A Python file of functions for the SQL.")
+Timeout = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="functions.timeout_s=S", help="The time limit of the SQL and of each function call."),
 ]
 
 
@@ -55,11 +58,13 @@ def export(
     by: By = None,
     unique: Unique = False,
     functions: FunctionFiles = None,
+    assignments: Timeout = None,
 ) -> None:
     """Write a job's results as one file, in input order."""
     from draftline.pipelines.export.export import export_results
 
-    export_results(output, to, format, **_flags(step, where, column, reply, replies, prompt, by, unique, functions))
+    flags = _flags(step, where, column, reply, replies, prompt, by, unique)
+    export_results(output, to, format, **flags, **_function_flags(functions, assignments))
 
 
 @app.command(cls=Command)
@@ -85,12 +90,13 @@ def publish(
     by: By = None,
     unique: Unique = False,
     functions: FunctionFiles = None,
+    assignments: Timeout = None,
 ) -> None:
     """Write a job's results as Parquet shards with a dataset card, to a folder or the hub."""
     from draftline.pipelines.export.options import named_values
     from draftline.pipelines.export.publish import publish
 
-    flags = _flags(step, where, column, reply, replies, prompt, by, unique, functions)
+    flags = _flags(step, where, column, reply, replies, prompt, by, unique) | _function_flags(functions, assignments)
     shares = named_values("--split", split or [], "validation=0.05")
     publish(output, to, split=shares, public=public, license=license, format=format, **flags)
 
@@ -102,11 +108,12 @@ def report(
     by: Annotated[str | None, typer.Option(metavar="SQL", help="A number that ranks the rows, highest first.")] = None,
     group: Annotated[str | None, typer.Option(metavar="SQL", help="A value to break the figures down by.")] = None,
     functions: FunctionFiles = None,
+    assignments: Timeout = None,
 ) -> None:
     """Describe a job's results on one self-contained HTML page."""
     from draftline.pipelines.export.report import write_page
 
-    write_page(output, to, by=by, group=group, functions=functions or [])
+    write_page(output, to, by=by, group=group, **_function_flags(functions, assignments))
 
 
 @app.command("train-head", cls=Command)
@@ -132,7 +139,6 @@ def _flags(
     prompt: str | None,
     by: str | None,
     unique: bool,
-    functions: list[str] | None,
 ) -> dict[str, Any]:
     """The flags that `export` and `publish` share, as the fields of `ExportOptions`."""
     from draftline.pipelines.export.options import named_values
@@ -146,5 +152,19 @@ def _flags(
         "prompt": prompt,
         "by": by,
         "unique": unique,
-        "functions": functions or [],
+    }
+
+
+def _function_flags(files: list[Path] | None, assignments: list[str] | None) -> dict[str, Any]:
+    """`--functions`, and the one setting that `--set` can change once a job has run."""
+    from draftline.configs.settings_file import apply_assignments
+    from draftline.pipelines.config import FunctionsConfig
+
+    values: dict[str, Any] = {}
+    apply_assignments(values, assignments or [])
+    if values.keys() - {"functions"}:
+        raise RefusedError("the job has run, so --set takes only functions.timeout_s here", "--set")
+    return {
+        "functions": list(map(str, files or [])),
+        "timeout_s": FunctionsConfig.parse(values.get("functions")).timeout_s,
     }

@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
+from draftline.cli.command import Command
 from draftline.cli.options import Assignments, Config, Model, given_settings
 
 app = typer.Typer()
 
 
-@app.command()
+@app.command(cls=Command)
 def serve(
     config: Config = None,
     model: Model = None,

@@ -9,6 +9,7 @@ from draftline.configs import ModelConfig, Sections
 from draftline.configs.section import Section
 from draftline.configs.step import INPUT, StepConfig, naming_step
 from draftline.errors import RefusedError, shortened
+from draftline.pipelines.functions import DEFAULT_TIMEOUT_S
 from draftline.pipelines.steps.base import InputStep, Step
 from draftline.pipelines.steps.kinds import kind_named
 
@@ -16,7 +17,7 @@ _MOST_STEPS = 64
 
 
 class FunctionsConfig(Section):
-    timeout_s: PositiveFloat = 30
+    timeout_s: PositiveFloat = DEFAULT_TIMEOUT_S
 
 
 class JobConfig(Sections):

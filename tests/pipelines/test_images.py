@@ -185,6 +185,8 @@ def test_datasets_loads_the_exports_with_their_images(job, tmp_path):
     export_results(output, str(tmp_path / "a.parquet"), "messages", prompt="'What is it?'")
     export_results(output, str(tmp_path / "a.jsonl"), "messages")
     publish(output, str(tmp_path / "published"))
+    with pytest.raises(RefusedError, match="would leave behind"):
+        publish(output, str(tmp_path / "published"), format="jsonl")
     lines = datasets.load_dataset("json", data_files=str(tmp_path / "a.jsonl"), cache_dir=cache)["train"]
     expected = [[picture(int(name[0])).tobytes() for name in cell] for cell in cells for _ in range(2)]
     for dataset in (

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from draftline import RefusedError
-from draftline.actors.model import Loader
+from draftline.actors.model import Loader, Model
 from tests.pipelines.test_recipe import EXPLAIN, JUDGE, SOLVE, STEPS, drawn, everything, questions
 
 BASE = {"decoding__n": 2, "decoding__max_tokens": 4, "output__rows_per_part": 3}
@@ -23,6 +23,29 @@ def run(inline):
         return report, everything(inline, settings.get("steps", [{"name": ""}])), drawn(inline)
 
     return run
+
+
+def test_copied_tokens_do_not_count_towards_tokens_per_step(bench):
+    bench.on_ray = False
+    bench.write("a.jsonl", questions(6))
+    first = bench.run(limit=4)
+    bench.output = bench.folder / "more"
+    report = bench.run(reuse=first.output, output__rows_per_part=3)
+    assert (report.reused_candidates, report.tokens_per_step, first.tokens_per_step) == (4, 2, 2)
+
+
+def test_a_row_that_needs_another_round_is_not_shown_as_done(run, monkeypatch):
+    step = {"name": "solve", "keep": "index > 0 OR id < 'q3'", "decoding": {"n": 1}}
+    old, rows, _ = run(steps=[step], output__rows_per_part=12)
+    generate, shown = Model.generate, []
+
+    def watched(model, name, make_batch):
+        shown.append(make_batch.__self__._part.tally.rows_done)
+        return generate(model, name, make_batch)
+
+    monkeypatch.setattr(Model, "generate", watched)
+    run(steps=[step | {"until": {"kept": 1, "max_n": 2}}], output__rows_per_part=12, reuse=old.output)
+    assert shown == [0, sum(row["kept"] for row in rows["solve"])] != [0, 12]
 
 
 def copyable(old, fresh):

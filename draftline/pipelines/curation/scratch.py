@@ -44,8 +44,7 @@ class Piece(NamedTuple):
     end: int
 
     def read(self) -> pa.Table:
-        with self.file.explained("read"):
-            data = self.file.fs.cat_file(self.file.path, start=self.start, end=self.end)
+        data = self.file.attempt("read", self.file.fs.cat_file, self.file.path, start=self.start, end=self.end)
         return pa.ipc.open_stream(data).read_all()
 
 

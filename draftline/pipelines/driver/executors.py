@@ -50,9 +50,6 @@ class Executor(Protocol):
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
         """The results in order. `local` says that only the driver's machine sees the files that they read."""
 
-    def map_width(self) -> int:
-        """How many calls `map` runs at once."""
-
     def running(self, stage: Stage, units: Sequence[Unit]) -> contextlib.AbstractContextManager[Running]:
         """Leaving the block stops the workers."""
 
@@ -68,9 +65,6 @@ class LocalExecutor:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
         return map(function, items)
-
-    def map_width(self) -> int:
-        return 1
 
     @contextlib.contextmanager
     def running(self, stage: Stage, units: Sequence[Unit]) -> Iterator[Running]:

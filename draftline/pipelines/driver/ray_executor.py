@@ -45,7 +45,8 @@ class RayExecutor(contextlib.ExitStack):
         return Placement(pool.actors, pool.hardware, pool.describe(), bool(self._private_node) and pool.actors == 1)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], local: bool) -> Iterable[Any]:
-        width, node = self.map_width(), ray.get_runtime_context().get_node_id()
+        self.enter_context(ray_session(self._address))
+        width, node = max(1, int(ray.cluster_resources().get("CPU", 0))), ray.get_runtime_context().get_node_id()
         if local and next(each for each in ray.nodes() if each["NodeID"] == node)["Resources"].get("CPU", 0) < 1:
             yield from map(function, items)
             return
@@ -66,10 +67,6 @@ class RayExecutor(contextlib.ExitStack):
         finally:
             for reference in pending:
                 ray.cancel(reference, force=True)
-
-    def map_width(self) -> int:
-        self.enter_context(ray_session(self._address))
-        return max(1, int(ray.cluster_resources().get("CPU", 0)))
 
     @contextlib.contextmanager
     def running(self, stage: Stage, units: Sequence[Unit]) -> Iterator[Running]:

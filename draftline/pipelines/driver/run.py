@@ -33,6 +33,8 @@ from draftline.pipelines.store.parts import FORMAT_VERSION
 
 PathLike = str | os.PathLike[str]
 _MOST_WARNINGS = 50
+_BEGUN = "begun"
+"""In a step's scratch folder: no part of the step comes from other decisions than those in this folder."""
 _SMALL_JOB_ROWS = (
     5000  # with no model to load, the driver is done with so many in the time that a worker takes to start
 )
@@ -173,7 +175,8 @@ class Run:
             for unit, footer in inventory.done.items():
                 if (self._retry and footer.totals.has_errors) or (outdated and footer.format_version < FORMAT_VERSION):
                     units.add(unit)
-            if step.whole_set and any(source.name in found for source in step.sources):
+            reads_changes = any(source.name in found for source in step.sources)
+            if step.whole_set and units and (reads_changes or not self._has_decisions(step)):
                 units.update(inventory.done)
             if units:
                 found[step.name] = units
@@ -262,11 +265,27 @@ class Run:
         """A step that needs the whole set makes its decisions here."""
         if not step.whole_set:
             return Task(step, self.output.staging, old=self._old_jobs.get(step.name))
-        units, sources = list(self._reader.plan.units()), self.output.step(step.name).manifest.sources
-        digest = parent_digest([self.inventories[name] for name in sources], units)
-        scratch = self.output.staging / f"{step.name}-{digest}"
-        step.prepare(WholeSet(units, self.output, self._reader, scratch, executor.map_width(), executor.map))
+        scratch, digest = self._scratch(step)
+        if not self._has_decisions(step):
+            # A function that once failed on a row may now succeed, and change the verdicts in any other part.
+            (scratch / _BEGUN).remove()
+            for unit in self.inventories[step.name].done:
+                (self.output.step(step.name).location / unit.part_name).remove()
+            scratch.remove()
+            (scratch / _BEGUN).write(b"")
+        step.prepare(WholeSet(list(self._reader.plan.units()), self.output, self._reader, scratch, executor.map))
         return Task(step, scratch, digest)
+
+    def _scratch(self, step: Step[Any]) -> tuple[Location, str]:
+        """For a step over the whole set: where its decisions lie, and the digest of the parts that it decides on."""
+        sources = [self.inventories[name] for name in self.output.step(step.name).manifest.sources]
+        digest = parent_digest(sources, list(self._reader.plan.units()))
+        return self.output.staging / f"{step.name}-{digest}", digest
+
+    def _has_decisions(self, step: Step[Any]) -> bool:
+        """Whether the decisions behind its parts still stand. A complete job deletes them, and a retry voids them."""
+        is_retried = self._retry and self.inventories[step.name].totals().has_errors
+        return not is_retried and (self._scratch(step)[0] / _BEGUN).exists()
 
     def _reopen(self, step: Step[Any], units: Sequence[Unit]) -> None:
         """Counts these units as not done, and removes the step's damaged parts."""

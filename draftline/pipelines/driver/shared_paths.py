@@ -21,7 +21,7 @@ from draftline.pipelines.store.locations import Location
 
 _PATH_SETTINGS = re.compile(
     r"(steps\.\w+\.)?(?:(?P<model>model(\.name|\.adapter)?)|model\.mtp_head|against)"
-    r"|input\.(seeds\.columns\..+\.)?paths|output\.path"
+    r"|input\.(seeds\.columns\..+\.)?paths|input\.image_root|output\.path"
 )
 _REMEDY = "use s3:// for data and a hub id for the model, or a folder mounted at the same path on every node"
 
@@ -48,6 +48,8 @@ def _paths(values: Any, setting: tuple[str, ...] = ()) -> Iterator[tuple[str, An
     for key, value in values.items() if isinstance(values, dict) else enumerate(values):
         name = value.get("name") if isinstance(key, int) and isinstance(value, dict) else key
         dotted = (*setting, name) if isinstance(name, str) else setting
+        if key == "model" and isinstance(value, dict) and value.get("api"):
+            continue  # its name is the server's own, even if it looks like a path
         if isinstance(value, dict | list):
             yield from _paths(value, dotted)
         elif isinstance(value, str) and (found := _PATH_SETTINGS.fullmatch(".".join(dotted))):

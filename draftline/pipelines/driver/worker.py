@@ -28,7 +28,7 @@ from draftline.pipelines.store.parts import FORMAT_VERSION, Footer, Totals, join
 from draftline.pipelines.store.rows import CARRIED_COLUMNS
 
 _REPORT_INTERVAL_S = 1
-_KEPT_ON_RETRY = ("drafted_tokens", "accepted_tokens", "verified_steps", "reused", "paid_tokens")
+_KEPT_ON_RETRY = ("drafted_tokens", "accepted_tokens", "verified_steps", "reused", "reused_tokens", "paid_tokens")
 
 
 @dataclass(frozen=True)

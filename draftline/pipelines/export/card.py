@@ -17,7 +17,8 @@ from ruamel.yaml import YAML
 from draftline.console import printable
 from draftline.pipelines.export.dataset import Dataset
 from draftline.pipelines.export.selection import is_condition
-from draftline.pipelines.export.status import JobReport
+from draftline.pipelines.export.status import JobReport, counted
+from draftline.pipelines.steps.kinds import kind_named
 from draftline.pipelines.store.manifest import Manifest
 
 CARD = "README.md"
@@ -29,6 +30,7 @@ _NOT_SHOWN = ("sources", "model", "engine", "cluster", "speculation", "decoding"
 _HUB_DATASET = re.compile(r"hf://datasets/([^/@]+/[^/@]+)")
 # The folders of an absolute path or an S3 address, up to its last slash.
 _FOLDERS = re.compile(r"(?:(?:s3a?|file)://|(?<![\w/.:<)\]}])~?/)(?:[^\s/'\"]+/)+")
+_URL = re.compile(r"https?://[^\s;)]+")
 # From the first quotation mark to the last, or else to the end, since quoted text may hold more of them.
 _QUOTED = re.compile(r"""(?<!\w)['"](?:(.*)['"](?!\w)|.*)""", re.DOTALL)
 
@@ -59,7 +61,7 @@ def dataset_card(dataset: Dataset, splits: Sequence[Split], schema: pa.Schema, l
         f"---\n{_yaml(_metadata(steps, splits, license))}---",
         GENERATED_MARK,
         "# Dataset card",
-        f"{sum(split.rows for split in splits):,} rows made with Draftline, with the columns {columns}.",
+        f"{counted(sum(split.rows for split in splits))} made with Draftline, with the columns {columns}.",
         *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
     ]
     return printable("\n\n".join(body)) + "\n"
@@ -107,11 +109,12 @@ def _seeds(value: Any) -> Any:
 
 
 def _settings(step: Manifest) -> dict[str, Any]:
-    """A step's settings, less those that it left at their defaults."""
+    """A step's settings, less those that are empty or had no effect."""
     stored = step.step.model_dump() if step.step else {}
+    unused = kind_named(step.kind).unused_keys(stored)
     sources = step.sources if len(step.sources) > 1 else "".join(step.sources)
     values: dict[str, Any] = {"name": step.name, "kind": step.kind, "from": sources, "model": _model_name(step)}
-    values |= {key: value for key, value in stored.items() if key not in _NOT_SHOWN}
+    values |= {key: value for key, value in stored.items() if key not in (*_NOT_SHOWN, *unused)}
     values["against"] = [each["name"] for each in step.fingerprint.get("against", [])]
     if step.kind == "generate":
         prompt = step.input.model_dump(mode="json", include=set(_OF_THE_PROMPT), exclude_defaults=True)
@@ -125,7 +128,8 @@ def _settings(step: Manifest) -> dict[str, Any]:
 
 
 def _flags(dataset: Dataset) -> str:
-    values = asdict(dataset.options) | {"functions": list(map(_public_name, dataset.options.functions))}
+    files = list(map(_public_name, dataset.options.functions))
+    values = asdict(dataset.options) | {"functions": files, "timeout_s": None}
     return _yaml({name: value for name, value in values.items() if value})
 
 
@@ -163,7 +167,7 @@ def _funnel(steps: list[Manifest], reports: list[JobReport], left_out: list[str]
         )
         given = report.rows_kept + sum(report.drop_reasons.values())
         rows.append([_name(step), step.kind, f"{given:,}", f"{report.rows_kept:,}", reasons])
-    text = f"The input had {steps[0].plan.rows_total:,} rows.\n\n"
+    text = f"The input had {counted(steps[0].plan.rows_total)}.\n\n"
     text += _table(["Step", "Kind", "Rows", "Kept", "Dropped"], rows)
     return text + (f"\n\nLeft out of the last step's rows:\n\n{_list(left_out)}" if left_out else "")
 
@@ -178,7 +182,7 @@ def _benchmarks(steps: list[Manifest]) -> str:
 
 
 def _warnings(steps: list[Manifest], reports: list[JobReport], asked_for: str) -> str:
-    """Without folders, or anything that they quote from the input, such as a record or an unused column's name."""
+    """The stored warnings, without folders, servers' addresses or what they quote of the input, such as a record."""
     first = steps[0]
     places = [*first.input.paths, *(file.name for file in first.plan.files)]
     places += [step.config.model.name for step in steps if step.has_model]
@@ -189,7 +193,7 @@ def _warnings(steps: list[Manifest], reports: list[JobReport], asked_for: str) -
             for folder in reversed(folders):  # by name too, since one may hold a space
                 warning = warning.replace(folder, "") if folder != "/" else warning
             warning = _QUOTED.sub(lambda found: found[0] if found[1] in names else "(withheld)", warning)
-            warnings.append((f"{step.name}: " if step.name else "") + _FOLDERS.sub("", warning))
+            warnings.append((f"{step.name}: " if step.name else "") + _FOLDERS.sub("", _URL.sub("(withheld)", warning)))
     return _list(warnings)
 
 

@@ -33,17 +33,19 @@ class Dataset:
     """Read it once, by `lines` or by `tables`."""
 
     def __init__(self, output: JobOutput, folder: OutputFolder, options: ExportOptions, *, errors: bool) -> None:
-        """With `errors`, a plain job's error rows are among its rows, unless `--where` chooses."""
+        """With `errors`, `jsonl` and `openai-batch` give every row of a plain job, unless `--where` chooses."""
         options.check()
         self.output, self.folder, self.options = output, folder, options
         self.inventories = output.inventories()
         self.inventory = self.inventories[output.folders.index(folder)]
         manifest = folder.manifest
         self._takes_all = errors and not manifest.step and options.where is None
+        if options.format == "openai-batch" and not manifest.has_model:
+            raise RefusedError(f"step {manifest.name} generates nothing; give --step one that does", "--step")
         if not self.inventory.done:
             raise DraftlineError(f"there is no line to write: {folder.location} has no finished part; finish the job")
-        scope = Scope(folder, self.inventory, Functions.load(options.functions))
-        self._selection = Selection(manifest, scope, options.where)
+        scope = Scope(folder, self.inventory, Functions.load(options.functions, options.timeout_s))
+        self._selection = Selection(manifest, scope, options)
         self._columns = {name: RowValue(scope, f"--column {name}", text) for name, text in options.column.items()}
         self._refuse_taken_names(scope.stored)
         self.training = None

@@ -9,6 +9,7 @@ from draftline.pipelines.export.dataset import Dataset
 from draftline.pipelines.export.json_lines import write_json_lines
 from draftline.pipelines.export.options import ExportOptions
 from draftline.pipelines.export.parquet import ParquetFile
+from draftline.pipelines.export.status import counted
 from draftline.pipelines.export.target import STANDARD_OUTPUT, open_step, refuse_target, writing
 
 _PARQUET = (".parquet", ".parq", ".pq")
@@ -31,7 +32,7 @@ def export_results(output: str, to: str, format: str | None = None, **flags: Any
         if not count:
             raise dataset.nothing_to_write()
     shown = "standard output" if to == STANDARD_OUTPUT else to
-    say(f"Wrote {count:,} {'rows' if as_parquet else 'lines'} to {shown}", *dataset.notes())
+    say(f"Wrote {counted(count, 'row' if as_parquet else 'line')} to {shown}", *dataset.notes())
     if dataset.inventory.missing:
         done, total = sum(unit.rows for unit in dataset.inventory.done), folder.manifest.plan.rows_total
         raise DraftlineError(

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from draftline.errors import RefusedError
 from draftline.pipelines.export.images import IMAGES, data_urls, has_images, in_vision_layout, with_image_column
 from draftline.pipelines.export.json_lines import MESSAGE_LISTS, TEMPLATE_OPTIONS, Line, encode, python_values
 from draftline.pipelines.export.scratch import scratch_database, writing_scratch
 from draftline.pipelines.store.images import ImageStore
+from draftline.pipelines.store.rows import candidate_ids
 
 _PLAIN_MESSAGE = pa.struct({"role": pa.string(), "content": pa.string()})
 _LINES_WITH_IMAGES_AT_A_TIME = 32
@@ -122,9 +122,7 @@ class LineStore:
         return wanted
 
     def _ids(self, lines: Lines) -> pa.ChunkedArray:
-        if not self._has_siblings:
-            return lines.keys["id"]
-        return pc.binary_join_element_wise(lines.keys["id"], lines.keys["index"].cast(pa.string()), "/")
+        return candidate_ids(lines.keys) if self._has_siblings else lines.keys["id"]
 
     def _filled(self, conversation: Line) -> Line:
         """TRL unpacks `chat_template_kwargs`, so once one line has them, no line's may be null."""

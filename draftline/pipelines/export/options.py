@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from draftline.errors import RefusedError, shortened
+from draftline.pipelines.functions import DEFAULT_TIMEOUT_S
 
 CONVERSATIONS = ("messages", "preference")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
@@ -33,6 +34,8 @@ class ExportOptions:
     by: str | None = None
     unique: bool = False
     functions: Sequence[str] = ()
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    """From `--set functions.timeout_s`."""
 
     def check(self) -> None:
         """Refuses flags that do not go with the format."""

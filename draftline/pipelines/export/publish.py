@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from draftline.console import say
 from draftline.errors import DraftlineError, RefusedError
+from draftline.images import STORE_FOLDER
 from draftline.pipelines.export import hub_upload
 from draftline.pipelines.export.card import CARD, GENERATED_MARK, Split, dataset_card
 from draftline.pipelines.export.dataset import Dataset
@@ -22,6 +23,7 @@ from draftline.pipelines.export.lineage import Lineage
 from draftline.pipelines.export.options import ExportOptions
 from draftline.pipelines.export.parquet import ParquetFile
 from draftline.pipelines.export.scratch import scratch_folder, writing_scratch
+from draftline.pipelines.export.status import counted
 from draftline.pipelines.export.target import open_step, refuse_jobs_places
 from draftline.pipelines.store.locations import TEMPORARY_NAME, Location
 
@@ -46,6 +48,12 @@ def publish(
         raise RefusedError("a Batch result file is no dataset; write it with `draftline export`", "--format")
     if options.format is None:
         options = replace(options, format="messages" if Lineage(whole, folder.manifest).writers() else "jsonl")
+    if options.format == "jsonl" and (whole.location / STORE_FOLDER).names():
+        raise RefusedError(
+            f"these rows name images in the job's {STORE_FOLDER}/, which --format jsonl would leave behind; "
+            "use --format messages or preference, or --format table with the columns that you want",
+            "--format",
+        )
     repository = hub_upload.repository_of(to) if to.startswith("hf://") else None
     if not repository:
         if public:
@@ -63,7 +71,7 @@ def publish(
             hub_upload.upload(draft, repository, public=public, replacing=f"{_DATA}/{_SHARD_NAMES}")
         else:
             _copy(draft, Location.parse(to))
-    rows = ", ".join(f"{each.rows:,} rows as {each.name}" for each in splits)
+    rows = ", ".join(f"{counted(each.rows)} as {each.name}" for each in splits)
     visibility = "" if not repository else ", which is public" if public else ", which is private"
     say(f"Published {rows} to {to}{visibility}", *dataset.notes())
 

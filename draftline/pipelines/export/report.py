@@ -19,7 +19,7 @@ from draftline.pipelines.export.row_values import RowValue, Scope
 from draftline.pipelines.export.selection import is_condition
 from draftline.pipelines.export.status import JobReport
 from draftline.pipelines.export.target import refuse_target, writing
-from draftline.pipelines.functions import Functions
+from draftline.pipelines.functions import DEFAULT_TIMEOUT_S, Functions
 from draftline.pipelines.store.images import ImageStore
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.locations import Location
@@ -45,13 +45,14 @@ def write_page(
     by: str | None = None,
     group: str | None = None,
     functions: Sequence[str] = (),
+    timeout_s: float = DEFAULT_TIMEOUT_S,
 ) -> None:
     """`by` and `group` are SQL, and apply to each step that has the columns they name."""
     whole, named = JobOutput.open(output)
     usual = str(Location.parse(output) / _PAGE)
     if to is not None and str(Location.parse(to)) != usual:
         refuse_target(to, whole)
-    inventories, loaded = whole.inventories(), Functions.load(functions)
+    inventories, loaded = whole.inventories(), Functions.load(functions, timeout_s)
     report = JobReport.of(whole, inventories)
     shown = [pair for pair in zip(whole.folders, inventories, strict=True) if named in (None, pair[0])]
     scopes = [Scope(folder, inventory, loaded) for folder, inventory in shown]

@@ -91,7 +91,7 @@ class JobReport:
             generated_tokens=totals.generated_tokens,
             drafted_tokens=totals.drafted_tokens,
             accepted_tokens=totals.accepted_tokens,
-            tokens_per_step=totals.generated_tokens / totals.verified_steps if totals.verified_steps else None,
+            tokens_per_step=_tokens_per_step(footer.totals for each in inventories for footer in each.done.values()),
             problems=problems,
             seconds=seconds,
             finish_reasons=totals.finish_reasons,
@@ -140,14 +140,20 @@ class JobReport:
 
     def _funnel(self) -> str:
         failed = f", {self.rows_failed:,} failed" if self.rows_failed else ""
+        candidates = counted(self.candidates, "candidate")
         dropped = f" (dropped: {_listed(self.drop_reasons)})" if self.drop_reasons else ""
-        return f"{self.rows_done:,} rows{failed}, {self.candidates:,} candidates, {self.rows_kept:,} kept{dropped}"
+        return f"{counted(self.rows_done)}{failed}, {candidates}, {self.rows_kept:,} kept{dropped}"
 
 
 def read_report(output: str | os.PathLike[str], *, verify: bool = False) -> JobReport:
     whole, step = JobOutput.open(output)
     report = JobReport.of(whole, whole.inventories(verify=verify))
     return report.steps[step.manifest.name] if step else report
+
+
+def counted(number: int, noun: str = "row") -> str:
+    """Such as `1 row` or `2,000 rows`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -169,6 +175,13 @@ def _seconds(inventories: Sequence[Inventory]) -> list[float]:
         under_way[step] += change
         before = moment
     return seconds
+
+
+def _tokens_per_step(parts: Iterable[Totals]) -> float | None:
+    """Leaves out copied tokens, a server's parts, and old parts that did not count what they copied."""
+    stepped = [part for part in parts if part.verified_steps and (part.reused_tokens or not part.reused)]
+    tokens = sum(part.generated_tokens - part.reused_tokens for part in stepped)
+    return tokens / sum(part.verified_steps for part in stepped) if stepped else None
 
 
 def _problems(inventory: Inventory) -> Iterable[str]:

@@ -18,7 +18,9 @@ from draftline.pipelines.export.lineage import Lineage
 from draftline.pipelines.export.options import ExportOptions
 from draftline.pipelines.export.reply_forms import ReplyForms
 from draftline.pipelines.export.row_values import RowValue, Scope
+from draftline.pipelines.export.selection import CUT_OFF
 from draftline.pipelines.store.manifest import Manifest
+from draftline.pipelines.store.rows import UNFINISHED, candidate_ids, is_unfinished
 from draftline.prompts.conversation import Message, image_paths, text_of, whole_conversation
 from draftline.prompts.image_sources import with_images
 
@@ -26,7 +28,6 @@ _OF_A_REPLY = (
     *("id", "index", "text", "content", "reasoning", "tool_calls", "turns"),
     *("finish_reason", "prompt_messages", "prompt_options"),
 )
-_UNFINISHED = ("length", "max_turns")
 # A shorter reply, such as a judge's one token, may occur in another text by chance.
 _SHORTEST_QUOTE = 20
 
@@ -76,7 +77,7 @@ class TrainingLines:
     def _replies(self, rows: pa.Table, reply_part: pa.Table | None) -> list[Reply]:
         stored = {name: self._column(rows, self.step, name) for name in _OF_A_REPLY}
         if reply_part is not None:
-            places = pc.index_in(_keys(pa.table(stored)), _keys(reply_part).combine_chunks())
+            places = pc.index_in(candidate_ids(pa.table(stored)), candidate_ids(reply_part).combine_chunks())
             stored["prompt_options"] = reply_part["prompt_options"].take(places)
         if (writer := self._lineage.writer(self.step)) and writer.kind == "union":
             stored["step"] = self._column(rows, writer.name, "step")
@@ -98,7 +99,7 @@ class TrainingLines:
         """By row, the replies of earlier steps that were cut off."""
         found: dict[int, list[str]] = {}
         for step in self._manifest.path:
-            cut_off = pc.indices_nonzero(pc.is_in(self._column(rows, step, "finish_reason"), pa.array(_UNFINISHED)))
+            cut_off = pc.indices_nonzero(is_unfinished(self._column(rows, step, "finish_reason")))
             for name in ("content", "text"):
                 texts = self._column(rows, step, name).take(cut_off).to_pylist()
                 for row, text in zip(cut_off.to_pylist(), texts, strict=True):
@@ -108,8 +109,8 @@ class TrainingLines:
     def _reply(self, number: int, row: dict[str, Any], new_prompt: str | None, unfinished: list[str]) -> Reply | None:
         if row["prompt_messages"] is None:
             return self._leave_out("row(s) with no stored conversation, which only --format jsonl or table can export")
-        if row["finish_reason"] in _UNFINISHED:
-            return self._leave_out("reply(ies) that were cut off")
+        if row["finish_reason"] in UNFINISHED:
+            return self._leave_out(CUT_OFF)
         given = json.loads(row["prompt_options"] or "{}")
         messages = whole_conversation(row)
         first_turn = len(messages) - (len(json.loads(row["turns"])) if row["turns"] else 1)
@@ -159,10 +160,6 @@ class TrainingLines:
     def _leave_out(self, what: str) -> Reply | None:
         self._left_out[what] += 1
         return None
-
-
-def _keys(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(rows["id"], rows["index"].cast(pa.string()), "/")
 
 
 def _holds(turn: Message, reply: str) -> bool:

@@ -4,7 +4,7 @@ Child processes import this package, so it must stay free of torch, Ray and Arro
 """
 
 from draftline.pipelines.functions.children import FunctionError
-from draftline.pipelines.functions.registry import Functions
+from draftline.pipelines.functions.registry import DEFAULT_TIMEOUT_S, Functions
 from draftline.pipelines.functions.signatures import Signature
 
-__all__ = ["FunctionError", "Functions", "Signature"]
+__all__ = ["DEFAULT_TIMEOUT_S", "FunctionError", "Functions", "Signature"]

@@ -14,6 +14,8 @@ from draftline.pipelines.functions.children import FunctionError, Pool, shared_p
 from draftline.pipelines.functions.signatures import Signature, TypedFunction
 from draftline.pipelines.functions.sources import Source, source_of
 
+DEFAULT_TIMEOUT_S = 30
+
 
 @dataclass(frozen=True)
 class Functions:
@@ -22,7 +24,7 @@ class Functions:
     The code runs only in child processes, which all the threads of this process share.
     """
 
-    timeout_s: float = 30
+    timeout_s: float = DEFAULT_TIMEOUT_S
     digest: str = ""
     """Of the user's code, and empty if there is none. It is part of a job's identity."""
     _sources: tuple[Source, ...] = field(default=(), repr=False)
@@ -30,7 +32,9 @@ class Functions:
     """The user's public functions. One that cannot be called has the reason in place of its signature."""
 
     @classmethod
-    def load(cls, given: Sequence[Callable[..., Any] | str | PathLike[str]] = (), timeout_s: float = 30) -> "Functions":
+    def load(
+        cls, given: Sequence[Callable[..., Any] | str | PathLike[str]] = (), timeout_s: float = DEFAULT_TIMEOUT_S
+    ) -> "Functions":
         """Reads callables and Python files. Raises `RefusedError` if one cannot be loaded."""
         if not given:
             return cls(timeout_s)

@@ -62,7 +62,10 @@ class Rounds:
         self._unsettled = np.arange(len(rows))
         requests = self._samples.requests()
         part.totals.not_reused = dict(+stored[-1].misses) if part.old else {}
-        part.tally.rows, part.tally.rows_done = len(rows), len(rows) - len(requests)
+        part.tally.rows = len(rows)
+        if step.config.until:  # a row may need further rounds, so it counts as done only when it has been judged
+            return Batch(requests, self._held_bytes, follow_up=self._follow_up())
+        part.tally.rows_done = len(rows) - len(requests)
         return Batch(requests, self._held_bytes, part.tally, self._follow_up())
 
     def _follow_up(self) -> FollowUp | None:
@@ -104,6 +107,7 @@ class Rounds:
                 owners[is_settled],
                 np.unique(owners[~is_settled]),
             )
+        self._part.tally.rows_done = self._part.tally.rows - len(self._wanted)
         self._part.tally.candidates += len(table)
         self._part.tally.kept += int(table["kept"].to_numpy().sum())
         return table, owners

@@ -36,7 +36,9 @@ class Samples:
             for stored in self._stored:
                 if lacking and (found := stored.find(self.rows[position], request, lacking)):
                     self._keep(position, request, Result(request.id, list(found.values())))
-                    self.totals.reused += len(found) * stored.is_other_job
+                    if stored.is_other_job:
+                        self.totals.reused += len(found)
+                        self.totals.reused_tokens += sum(each.completion_tokens or 0 for each in found.values())
                     self.kernel_paths |= stored.kernel_paths
                     lacking = [index for index in lacking if index not in found]
             if lacking:

@@ -20,6 +20,8 @@ from draftline.pipelines.store.locations import Location
 from draftline.pipelines.store.manifest import Manifest, changed
 
 _MOST_TURNS = 1000
+# These keys of `model` say which model it is, or change only its speed. Any other may change its tokens.
+_NOT_OF_THE_ENGINE = ("name", "api", "revision", "adapter", "adapter_any_base", "mtp_head")
 
 
 class UntilConfig(Section):
@@ -128,12 +130,10 @@ def as_begun(settings: Settings, before: Settings) -> Settings:
 
 def engine_changes(before: Settings, now: Settings) -> Iterator[str]:
     """The settings that make one checkpoint compute other tokens."""
-    for key in ("dtype", "max_length", "quantization"):
-        yield from changed(f"model.{key}", getattr(before.model, key), getattr(now.model, key))
-    if before.model.image_options != now.model.image_options:
-        yield from changed("model.image_options", before.model.image_options, now.model.image_options)
-    if before.model.config_overrides != now.model.config_overrides:
-        yield from changed("model.config_overrides", before.model.config_overrides, now.model.config_overrides)
+    for key in ModelConfig.model_fields:
+        was, is_now = getattr(before.model, key), getattr(now.model, key)
+        if key not in _NOT_OF_THE_ENGINE and was != is_now:
+            yield from changed(f"model.{key}", was, is_now)
     yield from changed("engine.backend", before.engine.backend, now.engine.backend)
     old, new = (fingerprint(each.engine_settings()) for each in (before, now))
     for key in old if before.engine.backend == now.engine.backend else ():

@@ -38,7 +38,7 @@ def outline(file: InputFile, config: InputConfig, limit: int | None) -> Iterator
         types = types_of(batch_records(empty, file).type)
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         row_bytes = [each.total_byte_size // max(1, each.num_rows) for each in groups]
-        sizes = np.repeat(np.float32(row_bytes), [each.num_rows for each in groups])
+        sizes = np.repeat(np.array(row_bytes, np.float32), [each.num_rows for each in groups])
 
         leaves = [column.path for column in parquet.schema]
         columns = list(filter(None, [find_column(tuple(fields.names), id_candidates(config))]))

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 
 from draftline.pipelines.input.plan import Plan
 from draftline.pipelines.store.locations import Location
+from draftline.pipelines.store.rows import is_unfinished
 
 _FOOTER_BYTES = 2**16
-_UNFINISHED = pa.array(["length", "max_turns", "error"])
 
 
 def find_parts(locations: Iterable[Location]) -> dict[Location, bool]:
@@ -44,7 +44,7 @@ def is_kept(batch: pa.RecordBatch) -> pa.Array:
     """A step says which it kept. Of a plain job's candidates, those that are whole count."""
     if "kept" in batch.schema.names:
         return batch["kept"].fill_null(False)
-    return pc.and_not(batch["error_code"].is_null(), pc.is_in(batch["finish_reason"], _UNFINISHED))
+    return pc.and_not(batch["error_code"].is_null(), is_unfinished(batch["finish_reason"]))
 
 
 def with_content(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -82,7 +82,7 @@ def survey_scans(scans: list[FileScan], config: InputConfig, limit: int | None, 
     """Refuses an input that cannot be used. `later_types` are those of the files past the limit."""
     total = sum(scan.rows for scan in scans)
     if not total:
-        names = ", ".join(scan.file.name for scan in scans[:3])
+        names = "; ".join(scan.notes[-1] if scan.notes else scan.file.name for scan in scans[:3])
         what = "no row that its job kept" if any(scan.file.is_part for scan in scans) else "no rows"
         raise RefusedError(f"the input holds {what} ({names}); check input.paths")
     types: ColumnTypes = {}

@@ -1,6 +1,6 @@
 """A step: a function from rows to rows, applied to one part at a time."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from draftline.pipelines.steps.columns import Verdicts, check_names_and_syntax, 
 from draftline.pipelines.steps.expressions.values import empty_table
 from draftline.pipelines.steps.part import Part, WholeSet
 from draftline.pipelines.store.manifest import Manifest, StoredStep, changed, section_changes, storable_settings
-from draftline.pipelines.store.rows import CARRIED_COLUMNS, FIXED_COLUMNS, filled, input_type, row_schema
+from draftline.pipelines.store.rows import CARRIED_COLUMNS, FIXED_COLUMNS, candidate_ids, filled, input_type, row_schema
 
 if TYPE_CHECKING:
     from draftline.pipelines.config import JobConfig
@@ -49,6 +49,11 @@ class Step(Generic[C]):
     whole_set: ClassVar[bool] = False
     """Whether it must see every row, in `prepare`, before it can make any part."""
 
+    drop_reason: ClassVar[str | None] = None
+    """The reason that it gives the rows which it drops itself, whatever `keep` says."""
+    verdict_columns: ClassVar[Sequence[str]] = ()
+    """Its own columns that say why. An export's `--where` brings such rows back only if it names one of these."""
+
     inputs: pa.Schema
     """From `bind` on: the fields of the `input` column of its rows."""
     own_columns: pa.Schema
@@ -65,6 +70,11 @@ class Step(Generic[C]):
         """The steps whose parts it reads."""
         self.parent = self.sources[0]
         """The last step on its path."""
+
+    @classmethod
+    def unused_keys(cls, stored: Mapping[str, Any]) -> Collection[str]:
+        """Those of a step's stored settings that have no effect under the others."""
+        return ()
 
     def source_names(self, earlier: Mapping[str, "Step[Any]"]) -> Sequence[str]:
         return [self.config.source or list(earlier)[-1]]
@@ -87,6 +97,11 @@ class Step(Generic[C]):
     def depth(self) -> int:
         """How many `/index` endings its ids have."""
         return self.parent.depth + (self.branches and self.parent.maker.name != INPUT)
+
+    @property
+    def only_scores(self) -> bool:
+        """Whether its rows hold scores of given text in place of replies."""
+        return False
 
     @property
     def model_key(self) -> Hashable:
@@ -210,9 +225,7 @@ class Step(Generic[C]):
 
     def child_ids(self, rows: pa.Table) -> pa.ChunkedArray:
         """For each of this step's rows, the id of the candidates that are made from it."""
-        if self.maker.name == INPUT:
-            return rows["id"]
-        return pc.binary_join_element_wise(rows["id"], rows["index"].cast(pa.string()), "/")
+        return rows["id"] if self.maker.name == INPUT else candidate_ids(rows)
 
     def _default(self, key: str) -> Any:
         field = self.Config.model_fields.get(key)

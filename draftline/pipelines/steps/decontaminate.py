@@ -45,6 +45,8 @@ class Decontaminate(Step[DecontaminateConfig]):
     """A row's verdict depends on no other row. The driver reads the test items, and they travel with the step."""
 
     Config = DecontaminateConfig
+    drop_reason = "contaminated"
+    verdict_columns = _COLUMNS.names
 
     @cached_property
     def _benchmarks(self) -> list[Benchmark]:
@@ -78,4 +80,4 @@ class Decontaminate(Step[DecontaminateConfig]):
         shown = pc.utf8_slice_codeunits(found["text"], 0, _CHARACTERS_SHOWN)
         for field, column in zip(_COLUMNS, (found["name"], shown, pa.array(overlaps, mask=failed)), strict=True):
             rows = rows.append_column(field, column)
-        return dropping(rows, ~is_clean, "contaminated")
+        return dropping(rows, ~is_clean, self.drop_reason)

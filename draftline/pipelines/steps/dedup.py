@@ -1,6 +1,6 @@
 """`kind: dedup`: drop each row that copies an earlier one."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -49,6 +49,12 @@ class DedupConfig(StepConfig):
 class Dedup(Step[DedupConfig]):
     Config = DedupConfig
     whole_set = True
+    drop_reason = "duplicate"
+    verdict_columns = VERDICT.names
+
+    @classmethod
+    def unused_keys(cls, stored: Mapping[str, Any]) -> Collection[str]:
+        return _UNUSED_KEYS[stored["method"]]
 
     def fingerprint(self) -> dict[str, Any]:
         return {"word_scheme": SCHEME}
@@ -80,7 +86,7 @@ class Dedup(Step[DedupConfig]):
 
     def transform(self, part: Part) -> pa.Table:
         rows = with_verdicts(self.parent.read(part), read_verdicts(part.scratch, part.unit), VERDICT.names)
-        return dropping(rows, rows["duplicate_of"].is_valid(), "duplicate")
+        return dropping(rows, rows["duplicate_of"].is_valid(), self.drop_reason)
 
     def _bind_vector(self, scope: pa.Schema, functions: Functions) -> None:
         """Unset, `vector` comes from the last `embed` step, and the numbers to match come from that step's text."""

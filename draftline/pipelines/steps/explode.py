@@ -15,6 +15,7 @@ from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.columns import evaluate, with_failures
 from draftline.pipelines.steps.expressions import Expressions
 from draftline.pipelines.steps.part import Part
+from draftline.pipelines.steps.values import dropping
 from draftline.pipelines.store.rows import filled, row_schema
 
 _USUAL_ITEMS = 8
@@ -28,6 +29,7 @@ class ExplodeConfig(StepConfig):
 class Explode(Step[ExplodeConfig]):
     Config = ExplodeConfig
     branches = True
+    drop_reason = "no_items"
 
     def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
         self._items = Expressions({"_items": self.config.items}, scope, {"_items": "items"}, functions)
@@ -63,4 +65,4 @@ class Explode(Step[ExplodeConfig]):
         if items.type == pa.string():  # so that later steps, such as dedup, take it as the row's text
             columns["text"] = columns["content"] = items
         table = filled(columns, row_schema(self.inputs)).append_column("item", items)
-        return table.append_column("drop_reason", pc.if_else(pa.array(is_item), None, "no_items"))
+        return dropping(table, ~is_item, self.drop_reason)

@@ -14,6 +14,7 @@ from draftline.pipelines.steps.columns import with_earlier_steps, with_failures
 from draftline.pipelines.steps.expressions import Aggregates
 from draftline.pipelines.steps.expressions.values import empty_table
 from draftline.pipelines.steps.part import Part
+from draftline.pipelines.steps.values import dropping
 from draftline.pipelines.store.rows import row_schema
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Gather(Step[GatherConfig]):
         if self.config.keep is not None:
             return rows
         is_empty = np.bincount(groups, minlength=len(rows)) == 0
-        return rows.append_column("drop_reason", pc.if_else(pa.array(is_empty), "no_descendants", None))
+        return dropping(rows, is_empty, "no_descendants")
 
     def _scope_of_descendants(self, rows: pa.Table) -> pa.Table:
         return with_earlier_steps(rows, [step.name for step in self._line[1:]])

@@ -1,6 +1,6 @@
 """`kind: generate`: sample, search or score with a language model."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,7 @@ from draftline.pipelines.input.source import SourceRows, Survey
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.part import Part
 from draftline.pipelines.store.manifest import Manifest, section_changes
+from draftline.pipelines.store.rows import UNFINISHED
 from draftline.pipelines.tools.checks import TOOL_TIMEOUT, check_template, check_tool_keys
 from draftline.pipelines.tools.local_turns import LocalTurns
 from draftline.pipelines.tools.loop import ToolLoop
@@ -45,7 +46,6 @@ if TYPE_CHECKING:
 
 # Few rows draw all of `max_n`, and small parts are slow, so at worst a part may be this many times the usual size.
 _UNTIL_SLACK = 4
-_UNFINISHED = {"length": "cut_off", "max_turns": "max_turns"}
 
 
 class Generate(Step[GenerateConfig]):
@@ -61,13 +61,21 @@ class Generate(Step[GenerateConfig]):
         if self.settings.cluster.address != job.cluster.address:
             raise RefusedError("all steps run on one cluster; give cluster.address at the top level")
         self._check_keys()
-        check_tool_keys(config, self.settings.decoding)
+        check_tool_keys(config, self.settings)
         self._tool_timeout_s = job.functions.timeout_s
         self.toolbox: Toolbox | None = None
         """From `bind` on: the functions that its prompts offer as tools."""
 
+    @classmethod
+    def unused_keys(cls, stored: Mapping[str, Any]) -> Collection[str]:
+        return () if stored.get("call_tools") else ("max_turns",)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("prompting", "_turns")}
+
+    @property
+    def only_scores(self) -> bool:
+        return self.settings.decoding.strategy == "score"
 
     @property
     def model_key(self) -> Hashable:
@@ -207,7 +215,7 @@ class Generate(Step[GenerateConfig]):
     def default_drops(self, table: pa.Table) -> pa.ChunkedArray | None:
         if not self.name:  # a plain job has no verdicts of its own
             return None
-        return pa.array(_UNFINISHED.values()).take(pc.index_in(table["finish_reason"], pa.array(_UNFINISHED)))
+        return pa.array(UNFINISHED.values()).take(pc.index_in(table["finish_reason"], pa.array(UNFINISHED)))
 
     def _step_continued(self, earlier: Mapping[str, Step[Any]]) -> "Generate | None":
         if (name := self.config.history) is None:
@@ -221,7 +229,7 @@ class Generate(Step[GenerateConfig]):
             not (isinstance(step, Generate) or step.branches) and step.ancestors
         ):  # a union's first member speaks for it
             step = step.sources[0].maker
-        if not isinstance(step, Generate) or step.settings.decoding.strategy == "score":
+        if not isinstance(step, Generate) or step.only_scores:
             raise RefusedError(f"history names {name}, whose rows have no reply; name a step that writes one")
         return step
 

@@ -75,8 +75,6 @@ class WholeSet:
     reader: UnitReader
     scratch: Location
     """Outlasts a kill, and is deleted when the job is complete. Other rows to read mean another folder."""
-    workers: int
-    """How many calls `map` runs at once."""
     _map: Map
 
     def part(self, unit: Unit) -> Part:

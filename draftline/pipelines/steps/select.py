@@ -34,6 +34,8 @@ class SelectConfig(StepConfig):
 class Select(Step[SelectConfig]):
     Config = SelectConfig
     whole_set = True
+    drop_reason = "not_selected"
+    verdict_columns = ("rank",)
 
     def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
         # Text is refused because '9' would rank above '10'.
@@ -48,7 +50,7 @@ class Select(Step[SelectConfig]):
     def transform(self, part: Part) -> pa.Table:
         verdicts = read_verdicts(part.scratch, part.unit)
         rows = with_verdicts(self.parent.read(part), verdicts, ["rank"])
-        return dropping(rows, pc.invert(verdicts["selected"].fill_null(False)), "not_selected")
+        return dropping(rows, pc.invert(verdicts["selected"].fill_null(False)), self.drop_reason)
 
     def _values(self, whole: WholeSet, unit: Unit) -> pa.Table:
         rows, by = self._by.of(self, self.parent.read(whole.part(unit)))

@@ -57,6 +57,11 @@ class Text:
         prompts: InputConfig | None = None,
     ) -> None:
         self._of_prompt, self._prompts, self._value = of_prompt, prompts or step.settings.input, None
+        if sql is None and step.maker.only_scores:
+            writers = [each.name for each in step.maker.ancestors if each.branches and not each.only_scores]
+            example = f"{writers[-1]}.content" if writers else "input.body"
+            cause = f"step {step.maker.name} only scores, so its rows have no reply to read"
+            raise RefusedError(f"{cause}; set text, as in text: {example}", "text")
         if not reads_prompts(step, sql):
             wanted = "text (other values can be cast, as in CAST(input.messages AS VARCHAR))"
             self._value = Value("text", sql or _REPLY, scope, functions, _is_text, wanted)
@@ -130,6 +135,7 @@ def with_verdicts(rows: pa.Table, verdicts: pa.Table, columns: Sequence[str]) ->
 
 
 def dropping(rows: pa.Table, where: Any, reason: str) -> pa.Table:
+    """`rows` with a `drop_reason`, which is `reason` for those that `where` says."""
     return rows.append_column("drop_reason", pc.if_else(where, reason, pa.scalar(None, pa.string())))
 
 

@@ -32,6 +32,8 @@ class Totals(BaseModel):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     verified_steps: int = 0
+    reused_tokens: int = 0
+    """Those of `generated_tokens` that were copied from another job, and so took no step."""
     paid_tokens: int = 0
     """What a server has counted for this part, with the replies that failed or were replaced."""
     not_reused: dict[str, int] = {}

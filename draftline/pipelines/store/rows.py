@@ -13,6 +13,8 @@ CARRIED_COLUMNS = (
     *("logprob", "score", "finish_reason", "prompt_messages", "prompt_options"),
 )
 """What later steps see of a candidate, with the step's own columns. Every descendant would repeat its token lists."""
+UNFINISHED = {"length": "cut_off", "max_turns": "max_turns"}
+"""The `finish_reason` of each kind of reply that did not reach its end, with the `drop_reason` that it gets."""
 
 
 def row_schema(inputs: pa.Schema) -> pa.Schema:
@@ -30,6 +32,15 @@ def filled(columns: dict[str, pa.Array | pa.ChunkedArray], schema: pa.Schema) ->
     rows = len(columns["id"])
     arrays = [columns[field.name] if field.name in columns else pa.nulls(rows, field.type) for field in schema]
     return pa.table(arrays, schema=schema)
+
+
+def candidate_ids(rows: pa.Table) -> pa.ChunkedArray:
+    """`id/index`, which tells a row from its siblings."""
+    return pc.binary_join_element_wise(rows["id"], rows["index"].cast(pa.string()), "/")
+
+
+def is_unfinished(finish_reasons: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.is_in(finish_reasons, pa.array(UNFINISHED))
 
 
 def with_plain_verdicts(table: pa.Table) -> pa.Table:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from draftline.configs import DecodingConfig
+from draftline.configs import DecodingConfig, Settings
 from draftline.decoding.types import Result
 from draftline.errors import RefusedError
 from draftline.pipelines.functions.builtins import BUILT_IN
@@ -15,9 +15,10 @@ from draftline.prompts.rows import Encoder, Row
 
 TOOL_TIMEOUT = "functions.timeout_s"
 """Its key in a manifest's fingerprint. The model reads that a call took too long, so the limit decides its rows."""
+_FORCING_FIELDS = ("response_format", "structured_outputs", "json_schema", "regex", "grammar", "ebnf", "tool_choice")
 
 
-def check_tool_keys(config: GenerateConfig, decoding: DecodingConfig) -> None:
+def check_tool_keys(config: GenerateConfig, settings: Settings) -> None:
     if not config.call_tools:
         if "max_turns" in config.model_fields_set:
             raise RefusedError("max_turns needs call_tools", "max_turns")
@@ -28,8 +29,15 @@ def check_tool_keys(config: GenerateConfig, decoding: DecodingConfig) -> None:
         )
     if len(set(config.call_tools)) < len(config.call_tools):
         raise RefusedError("call_tools names a function twice", "call_tools")
-    if problem := decoding_problem(decoding):
+    if problem := decoding_problem(settings.decoding):
         raise RefusedError(problem, "call_tools")
+    for key, value in settings.model.api.extra_body.items() if settings.model.api else ():
+        if (key in _FORCING_FIELDS or key.startswith("guided_")) and value not in (None, "auto", {"type": "text"}):
+            raise RefusedError(
+                f"call_tools cannot be used with model.api.extra_body.{key}, which takes from the model the choice "
+                "between a call and an answer; remove it here, and ask for that form in a later step",
+                "call_tools",
+            )
 
 
 def check_template(encoder: Encoder, toolbox: Toolbox) -> None:

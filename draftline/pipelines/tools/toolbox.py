@@ -25,6 +25,8 @@ class Toolbox:
         problem = None
         if runs_calls and row.chat.tools not in (None, "", []):
             problem = "the row has tools of its own, which call_tools cannot run; set input.tools_column: null"
+        elif runs_calls and row.chat.choice != "auto":
+            problem = "the row sets tool_choice, but under call_tools the model must choose; remove it"
         elif runs_calls:
             problem = decoding_problem(row.decoding)
         error = row.error or (invalid_row(problem) if problem else None)

@@ -60,6 +60,33 @@ def test_where_brings_back_no_duplicate_unless_it_asks_for_them(inline):
         assert [line["id"] for line in exported(inline, "table", column={"n": "1"}, where=where)] == ids
 
 
+def test_a_plain_jobs_table_leaves_out_replies_that_were_cut_off(inline):
+    inline.write("a.jsonl", questions(12))
+    inline.run(decoding__max_tokens=4)
+    whole = [row["id"] for row in inline.rows() if row["finish_reason"] == "stop"]
+    assert [line["id"] for line in exported(inline, "table", column={"answer": "content"})] == whole
+    assert len(exported(inline, "table", column={"answer": "content"}, where="true")) == 12 > len(whole)
+    assert len(exported(inline)) == 12
+
+
+def test_set_changes_the_time_limit_of_export_publish_and_report(inline, capsys):
+    inline.write("a.jsonl", questions(1))
+    inline.run()
+    endless = "(SELECT count(*) FROM range(100000000000000))"
+    for name, sql in (("export", "--column=x="), ("publish", "--column=x="), ("report", "--by=")):
+        flags = [name, inline.output, "--to", inline.folder / name, sql + endless]
+        assert command(*flags, "--set", "functions.timeout_s=0.3") == 1
+        assert "time limit of 0.3 s" in capsys.readouterr().err
+    assert command(*flags, "--set", "decoding.n=2") == 2
+
+
+def test_a_batch_result_needs_a_step_that_generates(inline):
+    inline.write("a.jsonl", questions(1))
+    inline.run(steps=[SOLVE, {"name": "more", "kind": "compute"}])
+    with pytest.raises(RefusedError, match="step more generates nothing; give --step"):
+        exported(inline, "openai-batch")
+
+
 def test_the_flags_take_the_users_functions_and_stop_at_a_failure(inline, capsys):
     inline.write("a.jsonl", questions(3))
     inline.run()

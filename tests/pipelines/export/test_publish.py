@@ -121,6 +121,16 @@ def test_the_card_says_how_the_rows_were_made_and_nothing_private(inline):
     assert DatasetCard.load(target / "README.md").data.license == "cc-by-4.0"
 
 
+def test_the_card_has_no_setting_without_effect_and_counts_one_row(inline, capsys):
+    inline.write("a.jsonl", questions(1))
+    inline.run(steps=[{"name": "unique", "kind": "dedup", "method": "exact"}, {"name": "solve"}])
+    publish(str(inline.output), str(inline.folder / "published"))
+    card = (inline.folder / "published/README.md").read_text()
+    assert "method: exact" in card and "1 row made" in card
+    assert not any(text in card for text in ("max_turns", "threshold", "1 rows"))
+    assert "Published 1 row as train" in capsys.readouterr().err
+
+
 def test_a_recipe_with_no_model_publishes_its_kept_rows(inline):
     inline.write("a.jsonl", [{"id": name, "question": text} for name, text in zip("abc", "xyx", strict=True)])
     inline.run(steps=[{"name": "once", "kind": "dedup", "method": "exact"}])

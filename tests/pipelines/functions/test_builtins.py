@@ -38,6 +38,26 @@ WRONG = [
 ]
 
 
+# A reply, the answer that it states, and another of its numbers.
+STATED = [
+    ("The answer is 10, because 7 + 5 = 12, and 12 is too big", "10", "12"),
+    ("The answer is $10 since $7 + $5 = $12 is too much.", "10", "12"),
+    ("The answer is $\\frac{1}{2}$, as $x = 3$.", "0.5", "3"),
+    ("**Answer:** **1,200** (check: 600 + 7 = 607)", "1200", "607"),
+    ("The answer is 2.5. To check, 2.5 * 4 = 10.", "2.5", "10"),
+    ("The answer is 7 apples + 5 apples = 12 apples.", "12", "7"),
+    ("The final answer is 2 * (3 + 4) = 14.", "14", "2"),
+    ("Answer: 8. No, that is wrong. The answer is 9, as 3 + 5 = 8 left one out.", "9", "8"),
+    ("Final answer: -4\nFor the other sign, the answer is 4.", "-4", "4"),
+    ("The answer is not 10. It is 12.", "12", "10"),
+    ("The answer is x = 3, so 2x = 6.", "3", "6"),
+    ("The answer is $1$ and $2$, because 1 + 2 = 3.", "\\{1, 2\\}", "3"),
+    ("The answer is 5 at first, but in all \\boxed{6}.", "6", "5"),
+]
+RIGHT += [(reply, stated) for reply, stated, _ in STATED]
+WRONG += [(reply, other) for reply, _, other in STATED]
+
+
 def run(text, table):
     return Expressions({"v": text}, table.schema, {"v": "v"}).evaluate(table)
 

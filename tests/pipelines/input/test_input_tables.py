@@ -134,6 +134,24 @@ def test_a_workbook_reads_as_its_csv_would(bench):
     assert "only its sheet 'data' is read" in read.survey.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("sheets", "settings", "cause"),
+    [
+        ({"data": []}, {}, "a.xlsx: every sheet is empty"),
+        ({"data": [["prompt"]]}, {}, "a.xlsx: it has a header, and no row below it"),
+        ({"data": [], "hidden": [["prompt"], ["a"]]}, {}, "only in 'hidden', and its visible sheets are empty"),
+        ({"data": [], "more": [["prompt"], ["a"]]}, {"input__sheet": "data"}, "only in 'more', and its sheet 'data'"),
+        ({}, {}, "a.xlsx is an empty file"),
+    ],
+)
+def test_a_workbook_with_no_rows_is_refused_with_the_reason(bench, sheets, settings, cause):
+    (bench.input / "a.xlsx").touch()
+    if sheets:
+        workbook(bench, **sheets)
+    with pytest.raises(RefusedError, match=cause):
+        Read(bench, **settings)
+
+
 def test_two_sheets_of_prompts_need_a_choice(bench):
     workbook(bench, train=[["prompt"], ["a"]], test=[["prompt"], ["b"]])
     with pytest.raises(RefusedError, match=r"several sheets .*'train', 'test'.* input.sheet"):

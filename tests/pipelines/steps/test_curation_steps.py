@@ -213,3 +213,31 @@ def test_a_reward_model_scores_given_and_generated_conversations(inline, tmp_pat
         assert row["logits"] == pytest.approx(expected, abs=1e-6)
     rewards = column(inline.rows("made"), "logits")
     assert column(inline.rows("best"), "kept") == [each == max(rewards) for each in rewards]
+
+
+def test_a_retry_decides_again_for_every_part(inline, tmp_path):
+    """The best row fails at first. Once it has a value, it takes the place of a row in another part."""
+    fixed, functions = tmp_path / "fixed", tmp_path / "mine.py"
+    functions.write_text(
+        f"import os\ndef worth(n: int) -> int:\n    assert n < 5 or os.path.exists({str(fixed)!r})\n    return n\n"
+    )
+    inline.write("a.jsonl", [{"id": str(n), "n": n} for n in range(6)])
+    steps = [{"name": "best", "kind": "select", "by": "worth(input.n)", "top": 2}, {"name": "after", "kind": "compute"}]
+    settings = {"steps": steps, "functions": [functions], "output__rows_per_part": 2}
+    inline.run(**settings)
+    assert column(inline.rows("after"), "id") == ["3", "4"]
+    fixed.touch()
+    inline.run(**settings, retry_failed=True)
+    assert column(inline.rows("best"), "rank") == [6, 5, 4, 3, 2, 1]
+    assert column(inline.rows("after"), "id") == ["4", "5"]
+
+
+@pytest.mark.parametrize("step", [{"kind": "dedup"}, {"kind": "decontaminate", "against": "test.jsonl"}])
+def test_a_judges_yes_is_not_taken_for_the_rows_text(inline, step, monkeypatch):
+    monkeypatch.chdir(inline.folder)
+    (inline.folder / "test.jsonl").write_text(json.dumps({"question": TIDES}))
+    inline.write("a.jsonl", [{"question": MOSS}])
+    judge = {"name": "judge", "template": "Right?", "decoding": {"strategy": "score"}, "continuations": ["Yes"]}
+    with pytest.raises(RefusedError, match=r"judge only scores.* text: solve.content"):
+        inline.run(steps=[{"name": "solve"}, judge, {"name": "last", **step}])
+    inline.run(steps=[{"name": "solve"}, judge, {"name": "last", "text": "solve.content", **step}])

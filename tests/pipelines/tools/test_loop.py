@@ -261,6 +261,7 @@ def test_a_rows_own_tools_or_grammar_are_an_error(bench, play):
         ({"tools": [{"name": "tide"}]}, TEMPLATE, "remove tools"),
         ({"decoding": {"strategy": "beam"}}, TEMPLATE, "strategy: beam"),
         ({"decoding": {"choices": ["a"]}}, TEMPLATE, "choices"),
+        ({"decoding": {"json_schema": {"type": "object"}}}, TEMPLATE, "json_schema"),
         ({}, TEMPLATE.replace("if tools", "if false"), "leaves them out"),
         ({}, TEMPLATE.replace(', "tool")', ")"), "the role 'tool'"),
     ],

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from draftline import DraftlineError
+from draftline import DraftlineError, RefusedError
 from tests.provider import Provider, completion, failure
 
 SIGNATURE = {"google": {"thought_signature": "c2lnbmVk"}}
@@ -46,6 +46,15 @@ def test_the_server_gets_its_own_turn_back_with_the_result(run, provider):
     assert (call["tool_calls"][0]["id"], answer["content"]) == (result["tool_call_id"], "re: 5")
     assert (row["content"], row["prompt_tokens"], row["completion_tokens"]) == ("re: 5", 20, 10)
     assert (row["token_ids"], row["score"]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "field", [{"response_format": {"type": "json_object"}}, {"guided_json": {}}, {"tool_choice": "none"}]
+)
+def test_a_form_that_extra_body_forces_on_every_turn_is_refused(run, provider, field):
+    with pytest.raises(RefusedError, match=f"call_tools cannot be used with model.api.extra_body.{min(field)}"):
+        run(model__api__extra_body=field)
+    assert not provider.bodies
 
 
 def test_a_written_seed_differs_from_turn_to_turn(run, provider):

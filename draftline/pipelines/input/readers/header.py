@@ -36,6 +36,7 @@ class TableReader:
     def __init__(self, name: str, config: InputConfig, notes: list[str], *, is_sheet: bool = False) -> None:
         self.name, self._config, self.notes = name, config, notes
         self._is_sheet = is_sheet
+        self._noted: set[str] = set()
         wanted = columns.prompt_candidates(config)
         if config.template is not None:  # one that uses no column asks the same about every image
             wanted = tuple(Template(config.template, needs_column=False).columns) or columns.image_candidates(config)
@@ -68,6 +69,7 @@ class TableReader:
         needed, is_named = self._needed(tuple(names)), self.is_named(header)
         if titles:
             self.notes.append(f"{self.name}: the {titles} row(s) above its header are taken for titles, and skipped")
+        position = None
         for position, (line, cells) in enumerate(rows):
             if isinstance(cells, Record):
                 yield cells
@@ -84,6 +86,8 @@ class TableReader:
                 yield Record(line, error=f"{cause}; put quotes around a cell that holds the delimiter")
             elif width(cells):
                 yield self._record(line, names, cells, needed)
+        if position is None:
+            self.notes.append(f"{self.name}: it has a header, and no row below it")
 
     def _may_be_header(self, cells: Cells, header: Cells) -> bool:
         """With one column, no width tells a title from the header."""
@@ -126,5 +130,6 @@ class TableReader:
         return record._replace(error=record.error or error)
 
     def _note_once(self, note: str, line: int) -> None:
-        if not any(note in each for each in self.notes):
+        if note not in self._noted:
+            self._noted.add(note)
             self.notes.append(f"{self.name}: {note}, first in line {line}")

@@ -23,6 +23,8 @@ def read_sheet(file: InputFile, name: str | None, table: TableReader) -> Iterato
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions that it would not write back
     with file.open() as raw:
         data = io.BytesIO(raw.read())
+    if not data.getbuffer().nbytes:
+        raise RefusedError(f"{file.name} is an empty file, not a workbook; save it again, or leave it out")
     try:
         if sum(member.file_size for member in zipfile.ZipFile(data).infolist()) > MAX_UNPACKED_BYTES:
             raise RefusedError(f"{file.name} unpacks to more than {MAX_UNPACKED_BYTES // 2**30} GiB; save it as CSV")
@@ -48,6 +50,8 @@ def _choose(sheets: dict[str, Any], name: str | None, table: TableReader) -> str
         raise RefusedError(f"{table.name} has no sheet {name!r}, only {_listed(list(sheets))}; set input.sheet")
     titles = [name] if name else [title for title, (sheet, _) in sheets.items() if sheet.sheet_state == "visible"]
     samples = {title: rows for title in titles if (rows := _sample(sheets[title]))}
+    if not samples:
+        _explain_emptiness(sheets, name, table)
     usable = [title for title, rows in samples.items() if table.is_named(rows[table.find_header(rows)])]
     if len(choices := usable or list(samples)) > 1:
         cause = f"{table.name} has several sheets that may hold the rows ({_listed(choices)})"
@@ -55,6 +59,14 @@ def _choose(sheets: dict[str, Any], name: str | None, table: TableReader) -> str
     if len(samples) > 1:
         table.notes.append(f"{table.name}: only its sheet {usable[0]!r} is read, since no other has the prompt column")
     return next(iter(choices), None)
+
+
+def _explain_emptiness(sheets: dict[str, Any], name: str | None, table: TableReader) -> None:
+    """Refuses a workbook whose cells are all in sheets that would not be read, and notes one that has none."""
+    if filled := [title for title, views in sheets.items() if _sample(views)]:
+        empty = f"its sheet {name!r} is" if name else "its visible sheets are"
+        raise RefusedError(f"{table.name} has cells only in {_listed(filled)}, and {empty} empty; set input.sheet")
+    table.notes.append(f"{table.name}: every sheet is empty")
 
 
 def _rows(views: Any) -> Iterator[tuple[int, Cells]]:
