@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sized
-from typing import Any, cast
+from typing import Any, NoReturn, Self, cast
 
 import jinja2
 from jinja2 import meta, nodes
@@ -29,7 +29,13 @@ class Template:
     def __init__(self, source: str, name: str = "input.template", needs_column: bool = True) -> None:
         self._name = name
         environment = _Environment(undefined=_Missing, keep_trailing_newline=True, finalize=_never_null)
-        environment.filters |= {"_looped": _looped, "_built": _built}
+        environment.filters |= {
+            "_looped": _looped,
+            "_built": _built,
+            "default": _default,
+            "d": _default,
+            "title": _title,
+        }
         try:
             tree = environment.parse(source)
             self._names = sorted(meta.find_undeclared_variables(tree))
@@ -49,6 +55,8 @@ class Template:
         """With those that it takes as `row['...']`."""
 
     def render(self, values: Mapping[str, Any]) -> str:
+        """The text for one row. Raises `RowError`, also if it prints a value that is missing, null or blank."""
+        values = {name: _Blank.of(name) if _is_blank(value) else value for name, value in values.items()}
         context: dict[str, Any] = {_WHOLE_ROW: {name: value for name, value in values.items() if not is_null(value)}}
         pieces, length = [], 0
         try:
@@ -66,6 +74,46 @@ class _Missing(jinja2.StrictUndefined):
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return False
+
+
+class _Blank(str):
+    """A column that holds no text, which is how a spreadsheet leaves a value out.
+
+    Tests see an empty text. Printing it fails, since the prompt would have a hole where the value belongs.
+    """
+
+    column: str
+
+    @classmethod
+    def of(cls, column: str) -> Self:
+        blank = cls()
+        blank.column = column
+        return blank
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        column = shortened(self.column, 60)
+        raise ValueError(f"it prints {column!r}, which is blank; test it with `if`, or allow that with `| default('')`")
+
+    def _unchanged(self, *_: Any) -> Self:
+        return self
+
+    __str__ = __format__ = __add__ = __radd__ = _refuse
+    # It stays blank through these, so `{% if hint | trim %}` is false and `{{ hint | trim }}` fails.
+    strip = lstrip = rstrip = lower = upper = capitalize = title = replace = __getitem__ = _unchanged
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and (not value or value.isspace())
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    """Jinja's `default` filter, which here replaces a blank column too."""
+    return jinja2.filters.do_default(value, default_value, boolean or isinstance(value, _Blank))
+
+
+def _title(value: Any) -> str:
+    """Jinja's `title` filter, which unlike its others would turn a blank column into ordinary text."""
+    return value if isinstance(value, _Blank) else jinja2.filters.do_title(value)
 
 
 class _Environment(ImmutableSandboxedEnvironment):
