@@ -20,7 +20,7 @@ _SIZE_OF_A_VALUE = 16
 _TAG = "tag:yaml.org,2002:"
 _READ_AS_TEXT = (f"{_TAG}timestamp", f"{_TAG}value")  # ruamel.yaml keeps these from YAML 1.1
 # No model validates what is below these keys, and there the text "no" would be taken for true.
-_PASSED_ON = ("vllm_args", "config_overrides", "chat_template_kwargs")
+_PASSED_ON = ("vllm_args", "config_overrides", "image_options", "chat_template_kwargs")
 _SCHEMA_SWITCHES = ("additionalProperties", "uniqueItems")
 _SWITCH_WORDS = ("yes", "no", "on", "off")
 # YAML takes a no-break space for a letter, so one in an indent, or after a key or a dash, would join the text.
@@ -38,9 +38,13 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         where = f" at line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "it is not plain UTF-8 or UTF-16 text"
         raise RefusedError(f"{path} is not valid YAML{where}: {shortened(problem, 200)}") from None
-    if not isinstance(values, dict | None):
+    if values is None:
+        raise RefusedError(
+            f"the settings file {path} is empty, or has only comments; write `model:` and `input:` in it"
+        )
+    if not isinstance(values, dict):
         raise RefusedError(f"{path} must hold sections such as `model:` and `input:`")
-    return values or {}
+    return values
 
 
 def apply_assignments(values: dict[str, Any], assignments: Iterable[str]) -> None:

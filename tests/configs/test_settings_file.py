@@ -41,6 +41,7 @@ def test_switches_written_as_words_still_load(read):
     assert config.input.chat_template_kwargs == {"think": False}
     assert config.decoding.json_schema == {"additionalProperties": False, "enum": ["no"]}
     assert config.engine.vllm_args == {"enforce_eager": False, "name": "no"}
+    assert read("model: {image_options: {do_resize: no}}")["model"]["image_options"] == {"do_resize": False}
     assert JobConfig.parse(read("model: m\ndecoding: {ignore_eos: yes}")).decoding.ignore_eos is True
 
 
@@ -62,8 +63,10 @@ def doubling(form):
         ("a: !!int x", "does not fit its type"),
         ("a: !!python/name:os.getcwd", "could not determine a constructor"),
         ("a: café".encode("cp1252"), "not plain UTF-8"),
+        ("", "job.yaml is empty"),
+        ("# model: m\n", "job.yaml is empty, or has only comments"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_file_that_cannot_be_used_is_refused(read, text, message):
     with pytest.raises(RefusedError, match=message):
