@@ -84,6 +84,11 @@ class DecodingConfig(Section):
         """The setting or request field that constrains the output, if any."""
         if self._tool_grammar is not None:
             return "tool_choice"
+        return self.answer_constraint
+
+    @property
+    def answer_constraint(self) -> str | None:
+        """Which of `json_schema`, `regex` and `choices` is set, if any."""
         return next((key for key in CONSTRAINTS if getattr(self, key) is not None), None)
 
     @property
@@ -91,10 +96,10 @@ class DecodingConfig(Section):
         return self._tool_grammar
 
     def with_tool_grammar(self, lark: str) -> Self:
-        """These settings, constrained by a grammar in llguidance's Lark syntax in place of any other constraint."""
+        """These settings, constrained by a grammar in llguidance's Lark syntax, which must cover any answer too."""
         if self.ignore_eos or self.strategy == "score":
             raise RefusedError("tool_choice cannot force a call with ignore_eos or strategy: score", "tool_choice")
-        decoding = self.model_copy(update=dict.fromkeys(CONSTRAINTS))
+        decoding = self.model_copy()
         decoding._tool_grammar = lark
         return decoding
 

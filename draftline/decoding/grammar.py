@@ -57,6 +57,12 @@ def json_rule(schema: dict[str, Any], field: str = "tools") -> str:
         raise _refusal(field, str(error)) from None
 
 
+def constraint_rule(decoding: DecodingConfig) -> str | None:
+    """The constraint as the body of a Lark rule, or None if there is none. Raises `RefusedError`."""
+    grammar = grammar_of(decoding)
+    return grammar and _rule(grammar)
+
+
 class Grammars:
     """Compiles each grammar once for a model's vocabulary. Any thread may use it."""
 
@@ -90,10 +96,9 @@ class Grammars:
         if budget != 0:
             repeat = "*" if budget is None or budget >= self._checkpoint.max_length else f"{{0,{budget}}}"
             rest = f"{_token_set('^', markers.close, *eos)}{repeat} {rest}"
-        if (source := grammar_of(request.decoding)) is None:
+        if (answer := constraint_rule(request.decoding)) is None:
             answer = f"{_token_set('^', markers.open, *eos)}*"
         else:
-            answer = _rule(source)
             rest += f" {_token_set('', *sorted(markers.line_breaks))}?" if markers.line_breaks else ""
         reasoning = rest if thinking.inside else f"(<[{markers.open}]> {rest})?"
         return f"start: {reasoning} answer\nanswer: {answer}\n"

@@ -84,7 +84,7 @@ class Request:
     indices: tuple[int, ...] | None = None
     """Which samples to draw, if not the first `decoding.n`. It has `decoding.n` entries, ascending."""
     caller: Hashable = None
-    """Who asked. The native engine shares its seats equally between callers, and serves one caller's rows in order."""
+    """Who asked. The native engine gives each caller an equal share of its batch, and runs a caller's rows in order."""
     images: tuple[PromptImage, ...] = ()
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
@@ -125,3 +126,32 @@ def test_a_constraint_follows_reasoning_that_no_single_token_ends(name, before, 
     said = [before + GOOD, before + BAD, before, GOOD]
     assert [allows(name, each, decoding, **options) for each in said] == [True, False, False, False]
     assert parse(name, "byte_level", said[0], decoding=decoding, **options) == ("Hm.", GOOD, None)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "constraint", [{"json_schema": SCHEMAS["tide"]}, {"regex": r"\{.*Oslo.*"}, {"choices": [GOOD]}]
+)
+def test_beside_a_constraint_the_model_may_call_a_tool_or_give_an_answer_that_fits(name, constraint):
+    opening = CALLS[name][0].replace("NAME", "clock")
+    call = re.sub(r"So:\n|So\.\n?|So ", "", opening) + BAD + CALLS[name][1]
+    header = "<|channel|>final<|message|>" if name == "gpt-oss" else ""
+    given = {"decoding": DecodingConfig(**constraint), "tools": [TIDE, CLOCK]}
+    said = [call, header + GOOD, header + BAD, call.replace("clock", "other")]
+    assert [allows(name, each, **given) for each in said] == [True, True, False, False]
+    assert not allows(name, call, tool_choice="none", **given)
+    assert parse(name, "byte_level", call, **given)[1:] == ("", [{"name": "clock", "arguments": BAD}])
+    assert parse(name, "byte_level", header + GOOD, **given) == (None, GOOD, None)
+
+
+def test_a_constrained_answer_that_quotes_a_call_stays_an_answer():
+    said = 'Write <tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call> and <think>wait</think>.'
+    decoding = DecodingConfig(regex="(?s)Write.*")
+    assert parse("qwen3", "byte_level", said, decoding=decoding, tools=[CLOCK]) == (None, said, None)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "llama3", "gemma4", "glm", "shipped"])
+def test_a_constraint_that_would_leave_no_room_for_a_call_is_refused(name):
+    with pytest.raises(RowError, match="from calling its tools") as caught:
+        family(name)[1].request("0", [user("When?")], DecodingConfig(regex="a"), None, ChatOptions([TIDE]))
+    assert caught.value.field == "regex"

@@ -1,4 +1,4 @@
-"""The grammars behind `tool_choice: required`, a named tool, and tools with `strict: true`."""
+"""The grammars behind `tool_choice: required`, a named tool, `strict: true`, and tools beside a constraint."""
 
 import json
 import re
@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from draftline.configs import DecodingConfig
-from draftline.decoding.grammar import json_rule
+from draftline.decoding.grammar import constraint_rule, json_rule
 from draftline.decoding.spelling import Spelling
-from draftline.errors import RefusedError, invalid_row
+from draftline.errors import RefusedError, RowError, invalid_row
 from draftline.prompts.chat.call_formats import NAME, CallLayout, escaped
 from draftline.prompts.chat.formats import ReplyFormat
 from draftline.prompts.chat.options import ChatOptions, definition
@@ -34,7 +34,10 @@ def is_strict(tool: Mapping[str, Any]) -> bool:
 
 
 def holding_calls(decoding: DecodingConfig, options: ChatOptions, reply_format: ReplyFormat) -> DecodingConfig:
-    """`decoding`, under which the model may answer freely, but a call must fit a strict tool. Raises `RowError`."""
+    """`decoding`, under which the model chooses whether to answer or to call. Raises `RowError`.
+
+    A call must fit its tool if that is strict, and an answer must fit the row's constraint if there is one.
+    """
     if decoding.ignore_eos:
         raise invalid_row("a tool with strict: true cannot be enforced with ignore_eos; leave one out", "tools")
     tools = [
@@ -42,8 +45,13 @@ def holding_calls(decoding: DecodingConfig, options: ChatOptions, reply_format: 
     ]
     lark = _Lark(reply_format)
     try:
+        answer = constraint_rule(decoding)
+    except RefusedError as error:
+        raise RowError.invalid(error) from None
+    try:
         calls = lark.calls(tools, several=options.parallel_tool_calls is not False)
-        return decoding.with_tool_grammar(f"{lark.answer_or_calls()}\n{calls}")
+        start = lark.answer_or_calls(answer) if answer else lark.text_or_calls()
+        return decoding.with_tool_grammar(f"{start}\n{calls}")
     except RefusedError as error:
         raise invalid_row(str(error), "tools") from None
 
@@ -80,7 +88,13 @@ class _Lark:
             rules.append(f"arguments_{number}: {json_rule(_schema(tool))}")  # alone, so that its references resolve
         return "\n".join(rules)
 
-    def answer_or_calls(self) -> str:
+    def answer_or_calls(self, answer: str) -> str:
+        """The rule `start`, for either `calls` or an answer that fits the rule body `answer`."""
+        layout = self.layout
+        openings = " | ".join(map(self.literal, layout.markers))
+        return f"start: {self.literal(layout.answer_start)} answer | ({openings}) calls\nanswer: {answer}"
+
+    def text_or_calls(self) -> str:
         """The rule `start`, for free text that turns into `calls` at an opening marker."""
         markers, text = self.layout.markers, "TEXT: /(?s:.*)/"
         if header := self.layout.answer_start:

@@ -70,11 +70,11 @@ class ReplyParser:
         if decoding.strategy == "score":
             return None
         # The grammar of a strict tool leaves an answer free, and holds only the calls.
-        exact = decoding.constrained and (choice == "forced" or decoding.tool_grammar is None)
+        exact = decoding.constrained and (choice == "forced" or decoding.answer_constraint is not None)
         anchor, prefix = _NO_ANCHOR, form.opening_of(request.prompt_token_ids)
         reasoning, content, calls = form.reasoning, form.markup, form.calls
         if exact:
-            calls = form.forced if choice == "forced" else None
+            calls = form.forced if choice == "forced" or decoding.tool_grammar else None
             if not form.has_channels:
                 # Reasoning can only come first, and what looks like a marker after it is part of the answer.
                 reasoning, content = _only_first(reasoning) if reasoning and (form.markers or prefix) else None, None
@@ -164,7 +164,7 @@ class ReplyStream:
         # What follows calls that no marker has closed is the answer. Inside their markers it is a fault.
         if (rest.strip() and (closed or form.bare)) or (form.bare and any(c["name"] not in schemas for c in calls)):
             calls = []
-        if calls:
+        if calls and not (self._rules.exact and self._content.started):  # a grammar's answer may quote a call
             parts.tool_calls += calls
             self._content.marker()
             parts.content += self._content.add(rest)
@@ -179,7 +179,7 @@ class _Joiner:
     def __init__(self, separator: str, *, leading: str, after_marker: bool = False) -> None:
         self._separator, self._leading = separator, re.compile(leading)
         self._after_marker = after_marker
-        self._started = False
+        self.started = False
         self._held = ""
 
     def marker(self) -> None:
@@ -192,8 +192,8 @@ class _Joiner:
         shown, self._held = self._held + body, text[len(body) :]
         if self._after_marker:
             markup = self._leading.match(shown)
-            shown = (self._separator if self._started else "") + shown[markup.end() if markup else 0 :]
-        self._started, self._after_marker = True, False
+            shown = (self._separator if self.started else "") + shown[markup.end() if markup else 0 :]
+        self.started, self._after_marker = True, False
         return shown
 
     def rest(self) -> str:

@@ -59,11 +59,18 @@ class ReplyChecks:
             return decoding
         if problem := self._reasoning_problem:
             raise invalid_row(problem, "messages")
-        if not options.shown_tools or decoding.constrained:  # a constraint leaves no room for a call
+        if not options.shown_tools:
             return decoding
         if problem := self._tools_problem(options):
             raise invalid_row(problem, "tools")
-        return holding_calls(decoding, options, self._format) if any(map(is_strict, options.tools)) else decoding
+        if (constraint := decoding.answer_constraint) and not self._format.layout.markers:
+            raise invalid_row(
+                f"{constraint} would keep {self._name} from calling its tools, since no grammar can hold the form of "
+                "its calls; leave out the tools or the constraint, or send a request's tool_choice: none",
+                constraint,
+            )
+        needs_grammar = constraint or any(map(is_strict, options.tools))
+        return holding_calls(decoding, options, self._format) if needs_grammar else decoding
 
     @cached_property
     def _format(self) -> ReplyFormat:
