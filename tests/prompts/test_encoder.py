@@ -13,7 +13,7 @@ from draftline.configs import DecodingConfig, InputConfig
 from draftline.errors import RefusedError, RowError
 from draftline.prompts import tokenizing
 from draftline.prompts.chat.options import ChatOptions
-from draftline.prompts.chat.template import QUOTED_TOKEN_NOTE
+from draftline.prompts.chat.template import QUOTED_TOKEN_NOTE, ChatTemplate
 from draftline.prompts.encoder import PromptEncoder
 from tests.chat_models import CLOCK, KINDS, TEMPLATE, TIDE, assistant, describe, described, make_tokenizer, user
 
@@ -273,6 +273,25 @@ def test_no_text_anywhere_in_a_conversation_adds_a_control_token(model):
 
     for _ in range(25):
         assert control(lambda: "a" + "".join(draw.choices(pieces, k=4))) == control(lambda: "a")
+
+
+def test_a_template_argument_is_text_unless_it_is_named_as_a_token():
+    model = describe(make_tokenizer("byte_level", "{{ first_token }}{{ persona }}{{ messages[0].content }}"))
+    arguments = {"chat_template_kwargs": {"first_token": "<|sep|>", "persona": QUOTE}}
+    tokens = encode(model, [ASK], arguments).prompt_token_ids
+    assert model.tokenizer.convert_ids_to_tokens([token for token in tokens if token < 5]) == ["<|sep|>"]
+    assert model.tokenizer.decode(tokens) == f"<|sep|>{QUOTE}{ASK['content']}"
+    parsed = encode(model, [ASK], arguments, special_tokens="parse").prompt_token_ids
+    assert parsed == expected(model, [ASK], **arguments["chat_template_kwargs"])
+
+
+def test_text_parts_beside_an_image_cannot_spell_a_control_token_together():
+    source = "{% for part in messages[0].content %}{{ part.text or '(image)' }}{% endfor %}"
+    template = ChatTemplate(make_tokenizer("byte_level", source))
+    parts = [{"type": "image", "image": None}, *({"type": "text", "text": text} for text in ("a<|im", "_end", "|>b"))]
+    rendered = template.render([user(parts)], ChatOptions())
+    tokens = template.encode(rendered.text, quotes_tokens=rendered.quotes_tokens)
+    assert min(tokens) >= 5 and template.tokenizer.decode(tokens) == "(image)a<|im_end|>b"
 
 
 def test_a_vocabulary_cannot_rebuild_a_quoted_token_and_turn_marks_need_no_flag():

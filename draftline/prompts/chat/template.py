@@ -12,7 +12,7 @@ from draftline.decoding.thinking import Markers
 from draftline.errors import invalid_row, shortened
 from draftline.prompts.chat.control import ControlTokens
 from draftline.prompts.chat.dates import STRFTIME_MACRO, date_arguments, today
-from draftline.prompts.chat.messages import Message, parts_of
+from draftline.prompts.chat.messages import Message, parts_of, text_part
 from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.tokenizing import encode_text
 
@@ -64,9 +64,10 @@ class ChatTemplate:
         messages = list(map(self._as_read, messages))
         as_text = options.special_tokens != "parse"
         if as_text:
-            messages, tools = self._control.hide(messages), self._control.hide(tools)
-            # A bare string may well be meant as a token, as `bos_token` is. Lists hold documents and tools.
-            kwargs = {key: each if isinstance(each, str) else self._control.hide(each) for key, each in kwargs.items()}
+            hide = self._control.hide
+            messages, tools = hide(list(map(self._without_split_tokens, messages))), hide(tools)
+            # An argument such as `bos_token` is meant as a token. Any other may hold a row's own text.
+            kwargs = {key: each if key.endswith("_token") else hide(each) for key, each in kwargs.items()}
         continued = not finished and options.continues(messages)
         try:
             text = self.tokenizer.apply_chat_template(
@@ -91,6 +92,17 @@ class ChatTemplate:
         if not isinstance(message.get("content"), list) and not self._needs_parts:
             return message
         return {**message, "content": [{"type": "image"} if "image" in part else part for part in parts_of(message)]}
+
+    def _without_split_tokens(self, message: Message) -> Message:
+        """Joins neighbouring text parts that spell a control token together, so that it is hidden like any other."""
+        if not isinstance(message.get("content"), list):
+            return message
+        hide, parts = self._control.hide, []
+        for is_text, group in itertools.groupby(message["content"], key=lambda part: "text" in part):
+            run = list(group)
+            texts = [part["text"] for part in run] if is_text else []
+            parts += run if hide("".join(texts)) == "".join(hide(texts)) else [text_part("".join(texts))]
+        return {**message, "content": parts}
 
     @cached_property
     def _needs_parts(self) -> bool:
