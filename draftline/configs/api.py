@@ -12,7 +12,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from draftline.configs.section import Section
 from draftline.errors import RefusedError
 
-_SECRET_NAME = re.compile(r"(api|access|auth)[_-]?(key|token)|secret|password|authorization|^(key|token|sig)$", re.I)
+_SECRET_NAME = re.compile(
+    r"(api|access|auth|bearer|subscription)[_-]?(key|token)|secret|password|authorization|^(key|token|sig)$", re.I
+)
 _USE_KEY_ENV = "since settings are stored with the job; put the key in a variable, and name that in key_env"
 _OWN_FIELDS = ("model", "messages", "prompt", "n", "best_of", "stream", "stream_options", "tools", "echo")
 
@@ -60,9 +62,7 @@ class ApiConfig(Section):
     @field_validator("key_env")
     @classmethod
     def _variable_name(cls, value: str | None) -> str | None:
-        # Keys mix upper and lower case with digits, and names do not.
-        looks_like_key = value and len(value) > 24 and value not in (value.upper(), value.lower())
-        if value is not None and (looks_like_key or not re.fullmatch(r"[A-Za-z_]\w*", value)):
+        if value is not None and (_looks_like_key(value) or not re.fullmatch(r"[A-Za-z_]\w*", value)):
             raise ValueError("give the name of an environment variable, such as TEACHER_API_KEY, and not the key")
         return value
 
@@ -79,9 +79,19 @@ class ApiConfig(Section):
             raise ValueError("give only values that JSON can hold") from None
 
 
-def _option_names(options: dict[str, Any]) -> Iterator[str]:
-    """The names at every depth, less those of a schema's `properties`, which describe the reply."""
-    for name, value in options.items():
-        yield str(name)
-        if isinstance(value, dict) and name != "properties":
-            yield from _option_names(value)
+def _looks_like_key(name: str) -> bool:
+    """Whether a supposed variable's name is long and mixes upper and lower case, or has a long hexadecimal run."""
+    mixes_case = len(name) > 24 and name not in (name.upper(), name.lower())
+    return mixes_case or re.search(r"[0-9a-f]{24}", name, re.I) is not None
+
+
+def _option_names(value: Any) -> Iterator[str]:
+    """Yields the names at every depth, less those of a schema's `properties`, which describe the reply."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _option_names(item)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield str(name)
+            if name != "properties":
+                yield from _option_names(item)

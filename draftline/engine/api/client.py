@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import random
+import re
 import time
 import urllib.request
 from collections import Counter
@@ -31,6 +32,7 @@ _HEAD_START_S = 0.2
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_THROTTLED_PAUSE_S = 0.5, 30, 1
 _ATTEMPTS_BEFORE_WARNING = 3
 _STRIKES_TO_FAIL_ROW = 3
+_URL_CREDENTIALS = re.compile(r'://[^\s/@"]+@')
 
 
 class Client:
@@ -130,11 +132,12 @@ class Client:
         except TimeoutError:
             raise Fault(None, f"no answer came in time (model.api.timeout_s is {self._api.timeout_s:g})") from None
         except aiohttp.ClientError as error:
-            raise Fault(None, self._without_key(f"{type(error).__name__}: {error}")) from None
+            raise Fault(None, self._without_secrets(f"{type(error).__name__}: {error}")) from None
         self._has_answered = True
         body = _parsed(data)
         if response.status != 200 or error_in(body):
-            raise Fault.of(response.status, response.headers, _parsed(self._without_key(data.decode(errors="replace"))))
+            text = self._without_secrets(data.decode(errors="replace"))
+            raise Fault.of(response.status, response.headers, _parsed(text))
         try:
             return Reply.model_validate(body), data
         except pydantic.ValidationError as error:
@@ -176,8 +179,9 @@ class Client:
         self.stopped = self.stopped or (StoppedError if self._replied_at else RejectedError)(message)
         return self.stopped
 
-    def _without_key(self, text: str) -> str:
-        """Some servers repeat the key in their errors."""
+    def _without_secrets(self, text: str) -> str:
+        """Removes the key, which some servers repeat in their errors, and a proxy's password, which aiohttp shows."""
+        text = _URL_CREDENTIALS.sub("://", text)
         return text.replace(self._key, "<key>") if self._key else text
 
 

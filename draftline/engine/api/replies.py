@@ -21,6 +21,8 @@ _FINISHED = {"stop", "tool_calls", "function_call", "eos", "eos_token", "end_tur
 _CUT_OFF = {"length", "max_tokens", "model_length"}
 _NOT_HANDED_BACK = ("refusal", "annotations", "audio", "function_call")
 _LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)
+# Some chat templates open the reasoning in the prompt, so the reply has only the closing marker, on a line of its own.
+_OPENED_THOUGHT = re.compile(r"((?:(?!<think>).)*?)^</think>$\s*", re.DOTALL | re.MULTILINE)
 
 
 class _Function(BaseModel):
@@ -82,6 +84,13 @@ class _Choice(BaseModel):
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
 
+    @field_validator("message", "text", mode="before")
+    @classmethod
+    def _whole_characters(cls, value: Any) -> Any:
+        """Replaces half of a character, which JSON can spell where a reply is cut off, and Parquet cannot hold."""
+        text = json.dumps(value, ensure_ascii=False)
+        return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
     @field_validator("finish_reason")
     @classmethod
     def _not_broken_off(cls, reason: str | None) -> str | None:
@@ -122,9 +131,9 @@ class Reply(BaseModel):
             raise RowError("content_filter", f"the server withheld its reply ({message.refusal or reason})")
         if reason not in _FINISHED | _CUT_OFF:
             raise RowError("invalid_reply", f"the server ended its reply with {shortened(reason, 60)!r}")
-        text = content = _storable(message.text_of("text"))
-        reasoning = _storable(message.reasoning or message.reasoning_content or message.text_of("thinking"))
-        if request.conversation and not reasoning and (thought := _LEADING_THOUGHT.match(text)):
+        text = content = message.text_of("text")
+        reasoning = message.reasoning or message.reasoning_content or message.text_of("thinking")
+        if request.conversation and not reasoning and (thought := _thought_in(text)):
             reasoning, content = thought[1].strip(), text[thought.end() :]  # from a server with no reasoning parser
         calls = [ToolCall(name=each.function.name, arguments=each.function.text) for each in message.tool_calls or []]
         if reason in _FINISHED and not calls:
@@ -150,9 +159,9 @@ class Reply(BaseModel):
         )
 
 
-def _storable(text: str) -> str:
-    """JSON can spell half of a character, as where a reply is cut off inside one, and Parquet cannot hold that."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def _thought_in(text: str) -> re.Match[str] | None:
+    """Finds the reasoning that opens a reply's text. It is the first group, and the answer follows the match."""
+    return _LEADING_THOUGHT.match(text) or (_OPENED_THOUGHT.match(text) if "</think>" in text else None)
 
 
 def _logprob_columns(tokens: list[_Token], decoding: DecodingConfig) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Faults that pass, that fail a row and that stop everything, and the limits on what is asked."""
 
 import asyncio
+import http.server
+import threading
 import time
 
 import pytest
@@ -71,6 +73,10 @@ STOPPING = {
     "Unrecognized.*sent as top_k": lambda: failure(400, "Unrecognized request argument supplied: top_k"),
     "sent as max_completion": lambda: failure(400, param="max_completion_tokens", code="unsupported_parameter"),
     "sent as seed": lambda: gemini('Invalid JSON payload received. Unknown name "seed": Cannot find field.'),
+    "sent as frequency_penalty": lambda: gemini('Unknown name "frequency_penalty": Cannot find field.'),
+    "sent as temperature": lambda: failure(400, param="temperature", code="unsupported_value"),
+    "sent as stop": lambda: failure(400, param="stop", code="unsupported_parameter"),
+    "sent as logprobs": lambda: failure(400, "Asked for 30, but at most 20 are allowed", param="logprobs"),
     "pause of 86,400": lambda: failure(429, headers={"Retry-After": "86400"}),
 }
 
@@ -81,7 +87,9 @@ def test_what_no_row_can_get_past_stops_at_once(provider, connect, monkeypatch, 
     provider.answer = lambda body: STOPPING[cause]()
     llm = connect(key_env="TEACHER_KEY", engine={"max_sequences": 4})
     with pytest.raises(RefusedError, match=cause) as stopped:
-        llm.generate(chats(50), top_k=5, seed=1, max_tokens=9)
+        llm.generate(
+            chats(50), top_k=5, seed=1, max_tokens=9, frequency_penalty=1, temperature=0, stop="x", top_logprobs=30
+        )
     assert len(provider.seen) <= 4 and provider.seen[0].headers["Authorization"] == f"Bearer {KEY}"
     assert KEY not in str(stopped.value)
     provider.answer = echo
@@ -111,6 +119,21 @@ def test_a_redirect_is_not_followed(provider, connect):
         with pytest.raises(RefusedError, match="redirects are not followed"):
             connect().generate(chats(1))
         assert not other.seen
+
+
+def test_a_proxys_password_stays_out_of_its_error(provider, connect, monkeypatch):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_CONNECT(self):
+            self.send_error(407)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("https_proxy", f"http://ann:SeCrEt@127.0.0.1:{proxy.server_port}")
+        monkeypatch.setenv("no_proxy", "")
+        with pytest.raises(StoppedError, match="407") as stopped:
+            connect(url=provider.url.replace("http", "https"), patience_s=0.05).generate(chats(1))
+        proxy.shutdown()
+    assert "SeCrEt" not in str(stopped.value)
 
 
 def test_a_long_outage_stops_and_a_row_that_breaks_the_server_fails(provider, connect):
@@ -178,6 +201,14 @@ def test_a_budget_is_overrun_by_less_than_one_reply(provider, connect, decoding)
     with pytest.raises(StoppedError, match="max_total_tokens") as stopped:
         connect(max_total_tokens=1000).generate(chats(200), **decoding)
     assert len(provider.seen) == len(stopped.value.results) == 67 and provider.most_in_flight > 1  # 15 tokens each
+
+
+def test_thinking_that_only_the_total_shows_counts_against_the_budget(provider, connect):
+    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 500}
+    provider.answer = lambda body: echo(body) | {"usage": usage}
+    with pytest.raises(StoppedError, match="max_total_tokens"):
+        connect(max_total_tokens=1000).generate(chats(9))
+    assert len(provider.seen) == 2
 
 
 def test_the_meter_counts_all_clients_and_earlier_runs():

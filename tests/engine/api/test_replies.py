@@ -1,6 +1,9 @@
 """Replies as each provider writes them."""
 
+import json
+
 import pytest
+from aiohttp import web
 
 from tests.provider import completion
 
@@ -34,6 +37,7 @@ def test_what_the_server_does_not_give_is_null(read):
         completion("Hi", reasoning="Hm."),
         completion("Hi", reasoning_content="Hm.", reasoning=None),
         completion("<think>\nHm.\n</think>\n\nHi"),
+        completion("Hm.\n</think>\n\nHi"),  # the server's template has opened it
         completion(
             [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, {"type": "text", "text": "Hi"}]
         ),
@@ -42,6 +46,16 @@ def test_what_the_server_does_not_give_is_null(read):
 def test_reasoning_is_found_wherever_it_is(read, reply):
     row = read(reply)
     assert (row["reasoning"], row["content"]) == ("Hm.", "Hi")
+
+
+@pytest.mark.parametrize("text", ["Close it with </think> at the end.", "Write:\n<think>\nHm.\n</think>\nand go on."])
+def test_an_answer_that_quotes_the_markers_is_all_content(read, text):
+    row = read(completion(text))
+    assert (row["reasoning"], row["content"]) == (None, text)
+
+
+def test_blank_lines_that_keep_a_connection_open_are_passed_over(read):
+    assert read(web.Response(text="\n\n\n" + json.dumps(completion("Hi"))))["content"] == "Hi"
 
 
 def test_tokens_and_logprobs_are_kept_if_given(read):
@@ -58,6 +72,8 @@ def test_tokens_and_logprobs_are_kept_if_given(read):
 
 def test_half_a_character_can_be_stored(read):
     assert read(completion("Hi \ud83d", "length"))["text"] == "Hi \ufffd"
+    cut = completion(None, "length", tool_calls=[{"function": {"name": "say", "arguments": '{"text": "\ud83d'}}])
+    assert read(cut)["tool_calls"] == [{"name": "say", "arguments": '{"text": "\ufffd'}]
 
 
 @pytest.mark.parametrize("reply", [completion("Par", "content_filter"), completion(None, refusal="I cannot.")])

@@ -78,6 +78,14 @@ def test_extra_body_adds_merges_and_removes(provider, connect):
     assert body["response_format"]["json_schema"] == {"name": "reply", "schema": {"type": "object"}, "strict": True}
 
 
+def test_constraints_go_under_the_names_that_vllm_reads_and_never_as_guided_fields(provider, connect):
+    llm = connect()
+    for constraint in ({"regex": "a"}, {"choices": ["a"]}):
+        llm.generate(HELLO, **constraint)
+    plain = {"model": "org/teacher", "messages": HELLO}
+    assert provider.bodies == [plain | {"structured_outputs": each} for each in ({"regex": "a"}, {"choice": ["a"]})]
+
+
 def test_openrouter_is_told_to_honour_every_setting():
     model = ModelConfig(
         name="m", api={"url": "https://openrouter.ai/api/v1", "extra_body": {"provider": {"order": []}}}
@@ -142,13 +150,16 @@ def test_what_a_server_cannot_do_is_refused(provider, connect, decoding):
         {"key_env": "hf_SeCrEt0123456789abcdefghij"},
         {"key_env": "A_VARIABLE_THAT_IS_NOT_SET"},
         {"extra_body": {"auth": {"api_key": "SeCrEt"}}},
+        {"extra_body": {"data_sources": [{"parameters": {"authentication": {"key": "SeCrEt"}}}]}},
+        {"url": "http://127.0.0.1/v1?subscription-key=SeCrEt"},
+        {"key_env": "f" + "0123456789abcdef" * 2},
         {"extra_body": {"n": 4}},
     ],
 )
 def test_bad_settings_are_refused_without_repeating_a_secret(connect, api):
     with pytest.raises(RefusedError, match=next(iter(api))) as refusal:
         connect(**api)
-    assert "SeCrEt" not in str(refusal.value)
+    assert "SeCrEt" not in str(refusal.value) and "0123456789" not in str(refusal.value)
 
 
 def test_settings_for_a_local_model_are_refused(provider):
