@@ -46,7 +46,7 @@ def cpu_threads() -> int:
 def cpu_quota(root: Path = Path("/")) -> int | None:
     """The tightest CPU quota on this process's control groups, rounded up to whole cores."""
     quotas = []
-    for folder in _cpu_cgroups(root):
+    for folder in cgroups("cpu", root):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup versions 2 and 1
             with suppress(OSError):
                 quota, period = " ".join((folder / name).read_text() for name in names).split()
@@ -55,11 +55,14 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
     return min(quotas, default=None)
 
 
-def _cpu_cgroups(root: Path) -> Iterator[Path]:
-    """The folders of this process's groups and of their ancestors. A container may see only the topmost."""
+def cgroups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """Yields the folders of this process's control groups for `controller`, such as "cpu", and of their ancestors.
+
+    A container may see only the topmost.
+    """
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            mount, relative = root / "sys/fs/cgroup" / ("cpu" if controllers else ""), Path(group.lstrip("/"))
+        if not controllers or controller in controllers.split(","):
+            mount, relative = root / "sys/fs/cgroup" / (controller if controllers else ""), Path(group.lstrip("/"))
             yield from (mount / folder for folder in (relative, *relative.parents))

@@ -60,6 +60,19 @@ def test_beams_are_those_of_transformers(folder):
     assert padded == expected[:, len(request.prompt_token_ids) :].tolist()
 
 
+def test_preempted_beams_and_drafts_are_still_those_of_transformers(vision_checkpoint):
+    folder = vision_checkpoint("qwen3_5")
+    beams = encoded(folder, TWO, strategy="beam", num_beams=3, n=3, max_tokens=20)
+    greedy = [encoded(folder, each, temperature=0, max_tokens=40) for each in (TWO, ONE)]
+    engine = make_engine(folder, method="mtp", adaptive=False, prefill=31, pages=9)
+    results = run(engine, *greedy, beams)
+    assert engine.stats()["preemptions"] and engine.stats()["accepted_tokens"]
+    for messages, result in zip((TWO, ONE, TWO), results, strict=True):
+        for candidate in result.candidates:
+            assert_scores_match(folder, messages, candidate)
+    assert results[-1].candidates == run(make_engine(folder), beams)[0].candidates
+
+
 def test_a_row_keeps_its_bits_in_any_batch_and_through_preemption(folder):
     prompts = [ONE, TWO, ask(picture(4), "What is this?"), ask("No image here."), ask(picture(1), "And now?")]
     requests = [encoded(folder, each, str(at), n=2, temperature=1, max_tokens=40) for at, each in enumerate(prompts)]
