@@ -1,15 +1,12 @@
-# Rejection sampling: draw answers until two are right, and keep those.
+# Rejection sampling: draw answers until one is right, and keep the right ones.
 #   draftline run configs/rejection.yaml
-#   draftline export out/rejection --format messages --unique --to sums.jsonl
-# It takes GSM8K as it stands too, whose gold answers follow ####: add --input train.jsonl
-model: HuggingFaceTB/SmolLM2-360M-Instruct
-input:
-  paths: [examples/sums.jsonl]
-output:
-  path: out/rejection
+#   draftline export out/rejection --format messages --to sums.jsonl
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+input: {paths: examples/sums.jsonl}
+output: {path: out/rejection}
 steps:
   - name: solve
-    template: "{{ question }} Work it out briefly, and end with the number."
-    decoding: {n: 2, temperature: 0.8, max_tokens: 256}
-    keep: finish_reason = 'stop' AND math_equal(content, split_part(input.answer, '####', -1))
-    until: {kept: 2, max_n: 8}
+    template: "{{ question }} Answer in one sentence."
+    decoding: {n: 2, temperature: 0.7, max_tokens: 64}
+    keep: finish_reason = 'stop' AND math_equal(content, input.answer)
+    until: {kept: 1, max_n: 8}

@@ -12,7 +12,5 @@ steps:
     call_tools: [calculator]
     max_turns: 4
     decoding: {temperature: 0.7, max_tokens: 128}
-    columns:
-      numbers: regexp_extract_all(replace(content, ',', ''), '\d+')
-    keep: finish_reason = 'stop' AND len(tool_calls) > 0 AND list_contains(numbers, input.answer)
+    keep: finish_reason = 'stop' AND len(tool_calls) > 0 AND math_equal(content, input.answer)
     until: {kept: 1, max_n: 4}
