@@ -102,6 +102,16 @@ def test_every_setting_has_a_row(name):
     assert keys_of(SECTIONS[name]) - words_of_tables(where, columns) == set()
 
 
+@pytest.mark.parametrize("name", SECTION_PAGES)
+def test_the_defaults_that_are_numbers_or_switches_are_those_in_the_reference(name):
+    tables = [table for table in doc(SECTION_PAGES[name]).tables if table.titles[1] == "Default"]
+    for keys, defaults, *_ in (row for table in tables for row in table.rows):
+        for key, written in zip(code_in(keys), defaults.split(", "), strict=False):
+            field = SECTIONS[name].model_fields.get(key.rpartition(".")[2])
+            if field and re.fullmatch(r"[\d.]+|true|false", written):
+                assert field.default in (None, yaml.safe_load(written)), key  # None is settled when the job is planned
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_step_has_its_keys_described(kind):
     config = KINDS[kind].Config
@@ -205,6 +215,14 @@ def test_a_pages_links_lead_somewhere(name):
         target = (page(name).path.parent / file).resolve() if file else page(name).path
         assert target.exists(), link
         assert not anchor or anchor in page(target).anchors, link
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_source_files_that_a_page_names_exist(name):
+    folders = ("draftline", "tests", "benchmarks", "configs", "infra")
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = {code for code in page(name).code if re.fullmatch(r"[\w/]+\.py", code)}
+    assert {each for each in named if not any(file.endswith(f"/{each}") for file in files)} == set()
 
 
 def test_the_readme_lists_every_page():
