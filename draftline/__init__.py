@@ -15,7 +15,7 @@ __version__ = "0.3.0"
 __all__ = ["LLM", "DraftlineError", "JobConfig", "RefusedError", "generate", "run_job"]
 
 # Imported on first use, so that `--help` is quick and `LLM` needs no Ray.
-_HOMES = {
+_LAZY_MODULES = {
     "JobConfig": "draftline.pipelines.config",
     "LLM": "draftline.engine.llm",
     "generate": "draftline.pipelines.driver.stage",
@@ -24,6 +24,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'draftline' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_MODULES[name]), name)

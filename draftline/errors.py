@@ -4,7 +4,7 @@ MAX_MESSAGE_CHARACTERS = 400
 
 
 def shortened(text: object, limit: int = MAX_MESSAGE_CHARACTERS) -> str:
-    """For a message that quotes a user's value or a library's error. It keeps the end, where a remedy is."""
+    """Cuts the middle out of a long value that a message quotes. The end stays, since a remedy may be there."""
     text = str(text)
     tail = limit // 4
     return text if len(text) <= limit else f"{text[: limit - tail - 3]}...{text[-tail:]}"

@@ -33,7 +33,7 @@ class Image:
 
     @classmethod
     def of(cls, data: bytes) -> "Image":
-        """Raises `RowError` unless all of the file can be decoded."""
+        """Makes an image from a file's bytes. Raises `RowError` unless all of the file can be decoded."""
         return cls(file_name(data), *decode(data).size, lambda: data)
 
     @classmethod

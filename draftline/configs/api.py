@@ -1,6 +1,5 @@
 """Where a model behind a URL is, and how much may be asked of it."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from draftline.configs.fields import as_stored
 from draftline.configs.section import Section
 from draftline.errors import RefusedError
 
@@ -35,7 +35,7 @@ class ApiConfig(Section):
     """Added to every request. A null takes a field out."""
 
     def key(self) -> str | None:
-        """From this process's environment. Raises `RefusedError` if the variable holds no key."""
+        """Reads the key from this process's environment. Raises `RefusedError` if the variable holds no key."""
         if self.key_env is None:
             return None
         key = os.environ.get(self.key_env, "").strip()
@@ -73,10 +73,7 @@ class ApiConfig(Section):
             raise ValueError(f"{own[0]} is for Draftline to set; remove it")
         if any(map(_SECRET_NAME.search, _option_names(value))):
             raise ValueError(f"it cannot hold a key or a password, {_USE_KEY_ENV}")
-        try:
-            return dict(json.loads(json.dumps(value, allow_nan=False)))
-        except (TypeError, ValueError, RecursionError):
-            raise ValueError("give only values that JSON can hold") from None
+        return dict(as_stored(value))
 
 
 def _looks_like_key(name: str) -> bool:

@@ -34,7 +34,7 @@ class DecodingConfig(Section):
     strategy: Literal["sample", "beam", "score"] = "sample"
     n: PositiveInt = 1
     max_tokens: PositiveInt = 256
-    """Where it is not written, `prompts.encoder.settle_max_tokens` raises it for a model that thinks."""
+    """Where it is not written, `PromptEncoder` raises it for a model that thinks."""
     min_tokens: NonNegativeInt = 0
     max_thinking_tokens: NonNegativeInt | None = None
     temperature: float = Field(1.0, ge=0)
@@ -72,7 +72,10 @@ class DecodingConfig(Section):
         return decoding
 
     def check_limits(self) -> None:
-        """Not part of validation, so that a stored job opens whatever its settings were."""
+        """Raises `RefusedError` for a value over its limit.
+
+        This is not part of validation, so that a stored job opens whatever its settings were.
+        """
         check_limits({key: getattr(self, key) for key in self.model_fields_set})
 
     @property

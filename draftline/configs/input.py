@@ -1,12 +1,11 @@
 """Where a job's rows come from, and how each becomes a prompt."""
 
 import datetime
-import json
-import os
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from draftline.configs.fields import Paths, PathText, as_stored
 from draftline.configs.section import Section
 from draftline.configs.seeds import SeedsConfig
 
@@ -16,7 +15,7 @@ class InputConfig(Section):
         "truncation": "remove it. on_too_long: truncate drops a conversation's oldest content, and keeps its markup"
     }
 
-    paths: list[str] = Field(default_factory=list)
+    paths: Paths = Field(default_factory=list)
     seeds: SeedsConfig | None = None
     format: Literal["auto", "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "openai-batch"] = "auto"
     encoding: str = "auto"
@@ -33,7 +32,7 @@ class InputConfig(Section):
     """The turns that come before a row's prompt. `auto` is `history`, beside a prompt column."""
     image_column: str | None = "auto"
     """`auto` is `image` or `images`. Null ignores them."""
-    image_root: str | None = None
+    image_root: PathText | None = None
     """The folder that every image's path must lie in. Unset, it is the inputs' common folder."""
     fetch_images: bool = False
     """Whether a job may download the images that its rows give as URLs."""
@@ -51,17 +50,6 @@ class InputConfig(Section):
     special_tokens: Literal["text", "parse"] = "text"
     continuation_column: str = "continuation"
     on_too_long: Literal["error", "truncate"] = "error"
-
-    @field_validator("paths", mode="before")
-    @classmethod
-    def _paths_as_text(cls, value: Any) -> Any:
-        paths = value if isinstance(value, list | tuple) else [value]
-        return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
-
-    @field_validator("image_root", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("encoding", mode="before")
     @classmethod
@@ -88,11 +76,7 @@ class InputConfig(Section):
     @field_validator("chat_template_kwargs", "tools")
     @classmethod
     def _as_stored(cls, value: Any) -> Any:
-        """As the manifest will hold it, so that a resume finds no change."""
-        try:
-            return json.loads(json.dumps(value))
-        except (TypeError, RecursionError):
-            raise ValueError("give only values that JSON can hold") from None
+        return as_stored(value)
 
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod

@@ -5,11 +5,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt
 
 from draftline.configs.cluster import ClusterConfig
 from draftline.configs.decoding import DecodingConfig
 from draftline.configs.engine import EngineConfig, EngineSettings, SpeculationConfig, with_fixed_lookup
+from draftline.configs.fields import PathText
 from draftline.configs.input import InputConfig
 from draftline.configs.model import ModelConfig
 from draftline.configs.section import Section
@@ -18,14 +19,9 @@ from draftline.configs.settings_file import read_yaml
 
 
 class OutputConfig(Section):
-    path: str | None = None
+    path: PathText | None = None
     rows_per_part: PositiveInt | None = None
     max_error_fraction: float = Field(0.5, ge=0, le=1)
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class Sections(Section):

@@ -7,7 +7,7 @@ from draftline.errors import RefusedError
 
 
 class Limit(NamedTuple):
-    """None means that the setting has no such measure."""
+    """The most that one setting may hold, by each measure. None means that the setting has no such measure."""
 
     value: int | None = None
     """A number's magnitude."""
@@ -55,7 +55,10 @@ def check_limits(values: Mapping[str, Any]) -> None:
 
 
 def check_limit(field: str, value: Any) -> None:
-    """Takes the value as given, before any validation, and reads no more of it than the limit allows."""
+    """Raises `RefusedError` if a value is over its field's limit.
+
+    It takes the value as given, before any validation, and reads no more of it than the limit allows.
+    """
     limit = LIMITS[field]
     if limit.value is not None and isinstance(value, int | float) and abs(value) > limit.value:
         raise RefusedError(f"{field} is over the limit of {limit.value:,g}", field)
@@ -72,7 +75,7 @@ def check_limit(field: str, value: Any) -> None:
 
 
 def _check_tree(field: str, value: Any, limit: Limit) -> None:
-    """Level by level, since recursion would overflow on the very values that this refuses."""
+    """Checks a value's size and depth level by level, since recursion would overflow on the very values it refuses."""
     level, depth, characters = [value], 0, 0
     while level:
         containers = [item for item in level if _is_container(item)]

@@ -1,11 +1,10 @@
 """Input rows made from lists of values, in place of files."""
 
-import json
-import os
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
+from draftline.configs.fields import Paths, as_stored
 from draftline.configs.section import Section
 
 
@@ -15,24 +14,14 @@ class SeedColumn(Section):
     values: list[Any] | None = Field(None, min_length=1)
     weights: list[NonNegativeFloat] | None = None
     """How often each of `values` is drawn, relative to the others."""
-    paths: list[str] = Field(default_factory=list)
+    paths: Paths = Field(default_factory=list)
     column: str | None = None
     """Of the files. Unset, it is found as a prompt column is."""
-
-    @field_validator("paths", mode="before")
-    @classmethod
-    def _paths_as_text(cls, value: Any) -> Any:
-        paths = value if isinstance(value, list | tuple) else [value]
-        return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
 
     @field_validator("values")
     @classmethod
     def _as_stored(cls, value: Any) -> Any:
-        """As the manifest will hold them, so that a resume finds no change."""
-        try:
-            return json.loads(json.dumps(value, allow_nan=False))
-        except (TypeError, ValueError, RecursionError):
-            raise ValueError("give only values that JSON can hold") from None
+        return as_stored(value)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

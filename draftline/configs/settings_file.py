@@ -66,7 +66,10 @@ def apply_assignments(values: dict[str, Any], assignments: Iterable[str]) -> Non
 
 
 def assign(values: dict[str, Any], dotted: str, value: Any) -> None:
-    """In a list of sections, such as `steps`, a key is an item's name or its position."""
+    """Sets a dotted key in raw settings.
+
+    In a list of sections, such as `steps`, a key is an item's name or its position.
+    """
     *parents, key = dotted.split(".")
     section: Any = values
     for parent in parents:
@@ -95,7 +98,7 @@ def _position(items: list[Any], key: str, dotted: str) -> int:
 
 
 def _load(source: str | bytes, keys: list[str]) -> Any:
-    """`keys` lead to the place that the value will have in the settings."""
+    """Parses YAML. `keys` lead to the place that the value will have in the settings."""
     yaml = YAML(typ="safe", pure=True)
     if len(source) > MAX_SIZE:
         raise MarkedYAMLError(problem=f"it is over the limit of {MAX_SIZE:,} characters")

@@ -16,7 +16,10 @@ _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 
 
 def _as_text(expression: Any) -> Any:
-    """YAML reads `keep: true` and `weight: 2` as values, and both are SQL too."""
+    """Turns a number or a boolean into text.
+
+    YAML reads `keep: true` and `weight: 2` as values, and both are SQL too.
+    """
     return str(expression) if isinstance(expression, bool | int | float) else expression
 
 

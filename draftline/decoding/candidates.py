@@ -21,7 +21,10 @@ def build_candidate(
     prompt_picks: Sequence[Pick],
     knows_sampling: bool = True,
 ) -> Candidate:
-    """`knows_sampling` is false where a backend cannot tell the distribution that a token was drawn from."""
+    """Builds a finished candidate.
+
+    `knows_sampling` is false where a backend cannot tell the distribution that a token was drawn from.
+    """
     decoding, tokens = request.decoding, [pick.token for pick in picks]
     logprobs, processed = [pick.logprob for pick in picks], [pick.processed_logprob for pick in picks]
     ranked = processed if decoding.strategy == "beam" else logprobs

@@ -49,7 +49,7 @@ def grammar_of(decoding: DecodingConfig) -> str | None:
 
 
 def json_rule(schema: dict[str, Any], field: str = "tools") -> str:
-    """`schema` as the body of a Lark rule. It is tried as part of its grammar. Raises `RefusedError`."""
+    """Translates `schema` to the body of a Lark rule, which is tried with its whole grammar. Raises `RefusedError`."""
     try:
         check_limit("json_schema", schema)
         return _rule(_translated("json_schema", _schema_text(schema)))

@@ -44,7 +44,10 @@ class Query:
     error: RowError | None = None
 
     def pick(self, rank: int = 0) -> Pick:
-        """Raises the row's error, if any. One at a draft that is then rejected is never seen."""
+        """Returns the token of that rank, or raises the query's error.
+
+        So an error at a rejected draft is never seen.
+        """
         if self.error:
             raise self.error
         return Pick(int(self.tokens[rank]), self.logprobs[rank], self.processed_logprobs[rank], *self.top)

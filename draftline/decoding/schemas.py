@@ -47,9 +47,10 @@ def _narrow_bounds(node: dict[str, Any]) -> None:
 
 
 def _untag_union(node: dict[str, Any], root: dict[str, Any]) -> None:
-    """Once each branch must state its own tag, at most one can match, so `oneOf` is `anyOf`.
+    """Rewrites a `oneOf` that has a discriminator as an `anyOf`, which llguidance can enforce.
 
-    pydantic leaves a tag with a default out of `required`, yet cannot read an object that lacks it.
+    Once each branch must state its own tag, at most one can match, so the two are equal. pydantic leaves a tag with a
+    default out of `required`, yet cannot read an object that lacks it.
     """
     tag = _mapping(node.get("discriminator")).get("propertyName")
     if not isinstance(tag, str) or not isinstance(node.get("oneOf"), list) or "anyOf" in node:

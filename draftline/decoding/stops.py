@@ -114,7 +114,7 @@ class Detokenizer:
         self._utf8 = _Utf8Decoder("replace")
 
     def feed(self, tokens: Sequence[int], *, final: bool = False) -> str:
-        """Unless `final`, a character that lacks its last bytes waits for them."""
+        """Returns the text that `tokens` add. Unless `final`, a character that lacks its last bytes waits for them."""
         pieces, pending = [], bytearray()
         for token in tokens:
             if token not in self._hidden:

@@ -36,7 +36,7 @@ class Markers:
     @staticmethod
     @lru_cache(maxsize=4)
     def find(tokenizer: Any) -> "Markers | None":
-        """From a transformers tokenizer in which each marker is one token."""
+        """Finds the markers of a transformers tokenizer. None unless each marker is one token."""
         backend, template = tokenizer.backend_tokenizer, str(tokenizer.chat_template or "")
         # A vocabulary may hold several pairs. The one that the chat template names is the one in use.
         for pair in sorted(_MARKER_PAIRS, key=lambda pair: pair[1] not in template):

@@ -140,7 +140,7 @@ class Candidate:
     turns: str | None = None
     """Where tools ran: every message after the prompt, as JSON text."""
     message: dict[str, Any] | None = None
-    """No column: the turn as a server gave it, with the ids and signatures that it wants back in later turns."""
+    """The turn as a server gave it, with the ids and signatures that it wants back later. It is not a column."""
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     """Left out, these two are counted from the token ids. Scored tokens are not generated, and do not count."""
@@ -202,7 +202,7 @@ class Delta:
 
 @dataclass(frozen=True)
 class Update:
-    """News of one request. Its last update carries the result.
+    """What one step added to a request. Its last update carries the result.
 
     Only a streamed sampling request gets deltas: beams and scores are not known until they are whole.
     """

@@ -161,7 +161,7 @@ def error_response(error: ApiError) -> Response:
 
 
 async def _off_loop(slow: bool, work: Callable[[], _T]) -> _T:
-    """Slow work goes to a thread. Quick work would only wait for one."""
+    """Runs slow work on a thread, and quick work here, since it would only wait for one."""
     return await asyncio.to_thread(work) if slow else work()
 
 

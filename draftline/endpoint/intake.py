@@ -11,7 +11,8 @@ from draftline.engine.backends import ResolvedSettings
 from draftline.errors import RefusedError, RowError, shortened
 from draftline.openai_format import ApiError, Call, Vocabulary, parse_body
 from draftline.prompts.chat.replies import ReplyParser
-from draftline.prompts.encoder import PromptEncoder, is_token_list
+from draftline.prompts.encoder import PromptEncoder
+from draftline.prompts.shapes import is_token_list
 
 _CODE_AT_OPENAI = {"prompt_too_long": "context_length_exceeded"}
 _CALLERS_FAULT = {"invalid_row", "prompt_too_long", "request_too_large", "grammar_error"}
@@ -52,7 +53,7 @@ class Intake:
         return call
 
     def prepare(self, call: Call) -> list[Request | Result]:
-        """For each prompt, what the engine must run, or its result if that needs no model. May take a while."""
+        """Returns for each prompt what the engine must run, or its result if that needs no model. May take a while."""
         try:
             self._resolved.check(call.decoding)
         except RefusedError as error:

@@ -22,7 +22,7 @@ def middlewares() -> list[Middleware]:
 
 
 class OpenAiErrors:
-    """When a replica dies, Ray's proxy returns with the response unsent or unfinished. This ends it."""
+    """Ends the response that Ray's proxy leaves unsent or unfinished when a replica dies."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -26,7 +26,7 @@ class Arrivals:
 
 
 class Run:
-    """Entering submits the prompts. Leaving cancels those that are unfinished, which frees their pages.
+    """One call in the engine. Entering submits its prompts, and leaving cancels the unfinished ones.
 
     After the first token, the engine's thread wakes the reader only every `pause()` seconds and for a result.
     """
@@ -44,7 +44,7 @@ class Run:
         self._streamed: set[int] = set()
         self._arrived: deque[Update | EngineDeadError] = deque()
         self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._quiet_until = 0.0
 
     def __enter__(self) -> Self:
@@ -64,10 +64,10 @@ class Run:
         return [self.results[row] for row in sorted(self.results)]
 
     async def advance(self) -> Arrivals:
-        """Wait for news. Raises `ApiError` for a failed row, and `EngineDeadError`."""
+        """Wait for the next updates. Raises `ApiError` for a failed row, and `EngineDeadError`."""
         while self._unfinished and not self._arrived:
-            await self._news.wait()
-            self._news.clear()
+            await self._wakeup.wait()
+            self._wakeup.clear()
         while self._arrived:
             self._record(self._arrived.popleft())
         arrivals, self._arrivals = self._arrivals, Arrivals()
@@ -97,4 +97,4 @@ class Run:
         if isinstance(update, EngineDeadError) or update.result or now >= self._quiet_until:
             self._quiet_until = now + self._pause()
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._news.set)
+                self._loop.call_soon_threadsafe(self._wakeup.set)

@@ -31,7 +31,7 @@ class Hardware:
 
     @classmethod
     def here(cls, settings: EngineSettings | Sections) -> "Hardware":
-        """For an engine built in this process."""
+        """Finds the hardware for an engine that is built in this process."""
         device = settings.engine.device
         if device == "cpu":
             return cls(gpu=False)
@@ -62,7 +62,7 @@ class ResolvedSettings:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        """Only for a backend that runs the model itself."""
+        """The model's files. Only a backend that runs the model itself has any."""
         return Checkpoint.open(self.settings.model)
 
     @property
@@ -250,6 +250,9 @@ def resolve(
     model = settings.model.model_copy(update={"dtype": dtype})
     settings = settings.model_copy(update={"engine": engine, "model": model})
 
+    if hardware.gpu and model.kv_cache_dtype == "int8":
+        message = "model.kv_cache_dtype: int8 runs only on a CPU; remove it, or set engine.device: cpu"
+        raise RefusedError(message, "model.kv_cache_dtype")
     if obstacle := backend.not_reproducible(settings, hardware):
         no_promise = f"the reproducibility promise does not hold {obstacle}"
         if engine.reproducible is True:
@@ -307,7 +310,7 @@ def _choose_for_auto(settings: EngineSettings, decodings: list[DecodingConfig], 
 
 
 def require_device(device: str) -> None:
-    """For an actor, whose device was planned on another machine. Ray counts a GPU that PyTorch cannot use."""
+    """Refuses a GPU that PyTorch cannot use. An actor's device was planned elsewhere, and Ray counts such GPUs too."""
     if not device.startswith("cuda"):
         return
     import torch

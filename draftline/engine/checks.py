@@ -1,4 +1,4 @@
-"""What both backends ask of a row's decoding settings."""
+"""What the native engine and vLLM ask of a row's decoding settings."""
 
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,10 @@ from draftline.models.checkpoint import Checkpoint
 
 
 def check_decoding(decoding: DecodingConfig, checkpoint: Checkpoint) -> None:
-    """Needs no weights. A new grammar may take seconds. Raises `RefusedError`."""
+    """Raises `RefusedError` for settings that this model cannot honour.
+
+    It needs no weights, but a new grammar may take seconds.
+    """
     decoding.check_limits()
     if decoding.logit_bias and max(decoding.logit_bias) >= checkpoint.vocab_size:
         raise RefusedError(f"logit_bias names a token id outside 0 to {checkpoint.vocab_size - 1}", "logit_bias")

@@ -59,7 +59,7 @@ class LLM:
         self._encoder = open_source(self._resolved.settings.model).encoder(InputConfig(chat=False))
         self._open_engine: Engine | None = self._resolved.create_engine()
         # A stream may be left open while other calls step the engine, so updates wait here for their reader.
-        self._mail: dict[Request, deque[Update]] = {}
+        self._unread: dict[Request, deque[Update]] = {}
 
     def generate(
         self,
@@ -177,30 +177,33 @@ class LLM:
 
     def _add(self, request: Request) -> Request:
         self._engine.add(request)
-        self._mail[request] = deque()
+        self._unread[request] = deque()
         return request
 
     def _drop(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            self._mail.pop(request, None)
+            self._unread.pop(request, None)
             if self._open_engine is not None:
                 self._open_engine.cancel(request)
 
     def _next_update(self, request: Request) -> Update:
-        while not self._mail[request]:
+        while not self._unread[request]:
             for update in self._engine.step():
-                self._mail[update.request].append(update)
-        return self._mail[request].popleft()
+                self._unread[update.request].append(update)
+        return self._unread[request].popleft()
 
     def _results(self, pending: Sequence[Request | Result]) -> Results:
-        """If a server stops the call, the error carries the results that were paid for."""
+        """Steps the engine until each request has its result.
+
+        If a server stops the call, the error carries the results that were paid for.
+        """
         done: dict[Request, Result] = {}
         requests = [row for row in pending if isinstance(row, Request)]
         try:
             for request in requests:
                 done[request] = self._result(request)
         except StoppedError as error:
-            done |= {request: self._result(request) for request in requests if self._mail[request]}
+            done |= {request: self._result(request) for request in requests if self._unread[request]}
             error.results = Results(done.values())
             raise
         return Results(row if isinstance(row, Result) else done[row] for row in pending)

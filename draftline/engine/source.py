@@ -13,7 +13,7 @@ from draftline.engine.api.requests import ApiRequest, Journal, decoding_fields
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.vision.processors import can_see
 from draftline.prompts.conversation import image_paths
-from draftline.prompts.encoder import settle_max_tokens
+from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.rows import Encoder, RowEncoder
 
 
@@ -36,12 +36,15 @@ class ModelSource(Protocol):
         """Whether it may be shown images. A server is left to refuse them itself."""
 
     def settled(self, decoding: DecodingConfig, config: InputConfig) -> DecodingConfig:
-        """`decoding` with the defaults that depend on the model, for a job to store."""
+        """Returns `decoding` with the defaults that depend on the model, for a job to store."""
 
     def encoder(
         self, config: InputConfig, decoding: DecodingConfig | None = None, journal: Journal | None = None
     ) -> Encoder:
-        """`decoding` is the job's own. If replies are paid for, `journal` keeps them as they arrive."""
+        """Makes the encoder for a job's settings.
+
+        `decoding` is the job's own. If replies are paid for, `journal` keeps them as they arrive.
+        """
 
     def shown(self, request: Request) -> str:
         """What the model is given for a request, as text for the user."""
@@ -83,12 +86,12 @@ class LocalSource:
         return can_see(self.checkpoint)
 
     def settled(self, decoding: DecodingConfig, config: InputConfig) -> DecodingConfig:
-        return settle_max_tokens(decoding, self.checkpoint, config)
+        return PromptEncoder.of(self.checkpoint, config).settle_max_tokens(decoding)
 
     def encoder(
         self, config: InputConfig, decoding: DecodingConfig | None = None, journal: Journal | None = None
     ) -> RowEncoder:
-        """Making one tries out the chat template, so each is kept."""
+        """Returns the encoder for `config`. Each is kept, since making one tries out the chat template."""
         for known, encoder in self._encoders:
             if known is config:
                 return encoder
@@ -116,7 +119,7 @@ class LocalSource:
 
 @dataclass(frozen=True)
 class RemoteSource:
-    """A model is known by its name and `extra_body`, so its server may move and its limits may change."""
+    """A model behind a URL. It is known by its name and `extra_body`, so its server may move and its limits change."""
 
     model: ModelConfig
 
@@ -159,5 +162,6 @@ class RemoteSource:
     def can_copy(self, stored: Candidate, drawn_with: DecodingConfig, request: Request) -> bool:
         before, now = decoding_fields(drawn_with), decoding_fields(request.decoding)
         had_room, room = (each.pop("max_completion_tokens", None) for each in (before, now))
-        fits = room is None or (stored.completion_tokens or had_room or room + 1) <= room
+        most_used = stored.completion_tokens or had_room  # a server may have counted nothing
+        fits = room is None or (most_used is not None and most_used <= room)
         return before == now and (room == had_room or (fits and stored.finish_reason == "stop"))

@@ -70,5 +70,5 @@ def _matrix(values: np.ndarray) -> pa.Array:
 
 
 def _storable(message: str | None) -> str | None:
-    """A message may quote text that is not valid Unicode."""
+    """Escapes the lone surrogates that a message may quote, which Arrow cannot hold."""
     return message and message.encode(errors="backslashreplace").decode()

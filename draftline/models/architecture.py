@@ -125,7 +125,7 @@ class Architecture:
 
     @property
     def mixers(self) -> tuple[AttentionSpec | DeltaNetSpec, ...]:
-        """Each distinct one, once."""
+        """Each distinct mixer, once."""
         return tuple(dict.fromkeys(layer.mixer for layer in self.layers))
 
     @property

@@ -78,9 +78,8 @@ class Batch:
         if self._axes is None:
             return table
         if rope not in self._rotary_tables:
-            rows = upload(
-                self._axes[:, None, rope.axes].astype(np.int64, order="C"), self.device
-            )  # [T, 1, frequencies]
+            positions = self._axes[:, None, rope.axes].astype(np.int64, order="C")  # [T, 1, frequencies]
+            rows = upload(positions, self.device)
             self._rotary_tables[rope] = table.gather(0, rows.expand(-1, 2, -1))
         return self._rotary_tables[rope]
 
@@ -101,7 +100,7 @@ class Batch:
             self.rotary_rows, self._axes = np.arange(len(axes), dtype=np.int32), axes
 
     def padded(self, size: int, spare: Span) -> "Batch":
-        """With `size` tokens and `size` sequences: these, then copies of the one-token `spare`, then empty ones."""
+        """Pads to `size` tokens and sequences: these, then copies of the one-token `spare`, then empty ones."""
         spares, empties = size - len(self.owners), len(self.owners) - len(self.spans)
         if not (spares or empties):
             return copy(self)

@@ -69,7 +69,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """Shared by the whole process, so never change it. An adapter that was saved with its own uses that."""
+        """The model's tokenizer, or its adapter's if that has one. The whole process shares it, so never change it."""
         tokenizer = load_tokenizer(self.folder, self.model.name)
         if self.adapter and self.adapter.has_tokenizer:
             own = load_tokenizer(self.adapter.folder, self.adapter.name)
@@ -165,5 +165,5 @@ class Checkpoint:
 
 
 def _special_float(value: dict[str, Any]) -> Any:
-    """transformers saves infinity, which JSON lacks, as {"__float__": "Infinity"}."""
+    """Reads infinity, which JSON lacks, and which transformers saves as {"__float__": "Infinity"}."""
     return float(value["__float__"]) if value.keys() == {"__float__"} else value

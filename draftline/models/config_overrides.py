@@ -111,7 +111,10 @@ def _override_rope(rope: Config, changes: Config, trained_length: int | None) ->
 
 
 def _extend_context(text: Config) -> None:
-    """Model cards switch YaRN on and leave the stated context as it was, but transformers and vLLM go by that."""
+    """Raises the stated context to what YaRN allows.
+
+    Model cards switch YaRN on and leave the stated context as it was, but transformers and vLLM go by that.
+    """
     rope = _stated_rope(text)
     rope = rope.get("full_attention") or rope
     if rope.get("rope_type", rope.get("type")) == "yarn":

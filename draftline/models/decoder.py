@@ -60,7 +60,7 @@ class Decoder:
         return self.kernels.rms_norm(x, self.norm), draft_inputs
 
     def logits(self, hidden: Tensor, lm_head: Matrix | None = None) -> Tensor:
-        """In float32. `lm_head` stands in for the model's own."""
+        """The logits [T, vocabulary], in float32. `lm_head` stands in for the model's own."""
         scale, cap = self.architecture.logit_scale, self.architecture.logit_cap
         logits = (lm_head or self.lm_head)(hidden if scale == 1 else hidden * scale).float()
         return logits if cap is None else self.kernels.soft_cap(logits, cap)

@@ -30,7 +30,10 @@ class QuantizedFormat:
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "QuantizedFormat | None":
-        """None for a checkpoint that is not quantised. A format that cannot be decoded is refused by name."""
+        """Reads the format from a config.
+
+        None for a checkpoint that is not quantised. A format that cannot be decoded is refused by name.
+        """
         stated = config.get("quantization_config") or config.get("compression_config")
         if not stated:
             return None

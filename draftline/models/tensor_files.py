@@ -33,7 +33,10 @@ def open_tensors(paths: Iterable[Path]) -> Readers:
 
 
 def text_model_name(name: str) -> str:
-    """Multimodal checkpoints nest the language model one level deeper, under one of several names."""
+    """A tensor's name as a text model has it.
+
+    Multimodal checkpoints nest the language model one level deeper, under one of several names.
+    """
     return _LANGUAGE_MODEL.sub("model.", name).removeprefix("language_model.")
 
 

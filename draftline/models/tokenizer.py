@@ -58,7 +58,10 @@ def _open(folder: Path, name: str) -> tuple[Any, _Loading]:
 
 @lru_cache(maxsize=4)
 def _load(folder: Path, stamps: tuple[Any, ...]) -> tuple[Any, _Loading]:
-    """`stamps` is only part of the cache's key, so that files that have changed are read again."""
+    """Loads a folder's tokenizer.
+
+    `stamps` is only part of the cache's key, so that files that have changed are read again.
+    """
     import transformers
 
     # AutoTokenizer imports PyTorch, which takes seconds. The classes that it chooses among do not.
@@ -69,7 +72,10 @@ def _load(folder: Path, stamps: tuple[Any, ...]) -> tuple[Any, _Loading]:
 
 
 def _choose_loading(folder: Path) -> _Loading:
-    """transformers' own choice, so that tokens equal those of training and serving with it, but for two faults."""
+    """Chooses how to load a tokenizer.
+
+    It follows transformers, so that tokens equal those of training and serving with it, but for two faults.
+    """
     from transformers import AutoTokenizer, TokenizersBackend
 
     # Where mistral-common is installed, transformers would pick its tokenizer, which has no chat template.

@@ -20,7 +20,7 @@ class ChatFields(BaseModel):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def options(self) -> ChatOptions:
-        """Raises `ApiError`."""
+        """Converts the fields to checked options. Raises `ApiError`."""
         if self.add_generation_prompt == bool(self.continue_final_message):
             message = "add_generation_prompt must be the opposite of continue_final_message; leave it out"
             raise ApiError(message, "add_generation_prompt")

@@ -18,7 +18,7 @@ class Position(NamedTuple):
 
 
 def finite(logprob: float) -> float:
-    """JSON has no infinity, and OpenAI writes -9999.0 for it."""
+    """Replaces minus infinity, which JSON lacks, by -9999.0, as OpenAI does."""
     return logprob if logprob > float("-inf") else _LOWEST
 
 

@@ -43,7 +43,10 @@ class Reply:
         self._requests: Mapping[int, Request] = {}
 
     def parse_with(self, parser: ReplyParser, requests: Mapping[int, Request]) -> None:
-        """For results and deltas straight from an engine. A job's stored candidates already have their parts."""
+        """Sets the parser for results and deltas that come straight from an engine.
+
+        A job's stored candidates already have their parts.
+        """
         if self._call.chat:
             self._parser, self._requests = parser, requests
 
@@ -88,7 +91,10 @@ class Reply:
         return _Choice(self._call, self._vocabulary, row, index, prompt, message, stream)
 
     def _opening(self, index: int) -> list[dict[str, Any]]:
-        """A chat choice opens with its role alone: the `openai` client counts a first chunk's logprobs twice."""
+        """The chunk that opens a chat choice.
+
+        It has only the role, since the `openai` client counts a first chunk's logprobs twice.
+        """
         delta = {"role": "assistant", "content": "", "refusal": None}
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, "token_ids": []}
         return [self._chunk([choice])] if self._call.chat else []

@@ -15,7 +15,7 @@ from draftline.errors import RefusedError, shortened
 from draftline.openai_format.chat_fields import ChatFields
 from draftline.openai_format.errors import ApiError
 from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions
-from draftline.prompts.encoder import is_token_list
+from draftline.prompts.shapes import is_token_list
 
 COMPLETIONS_URL = "/v1/completions"
 CHAT_URL = "/v1/chat/completions"
@@ -166,7 +166,7 @@ def parse_body(url: str, body: Any, base: DecodingConfig) -> Call:
         raise ApiError("the body must be a JSON object")
     given = {key: value for key, value in body.items() if value is not None}
     parsed = _validate(_ChatBody if url == CHAT_URL else _CompletionsBody, given)
-    prompts = _split_prompts(parsed.prompt) if isinstance(parsed, _CompletionsBody) else [_messages(parsed)]
+    prompts = _split_prompts(parsed.prompt) if isinstance(parsed, _CompletionsBody) else [parsed.messages]
     echo = isinstance(parsed, _CompletionsBody) and parsed.echo
     logprobs = _logprobs(parsed)
 
@@ -233,7 +233,7 @@ def _validate(
 
 
 def _translate(body: _Body, settings: dict[str, Any], base: DecodingConfig) -> dict[str, Any]:
-    """`settings`, with OpenAI's fields added in our terms."""
+    """Adds OpenAI's fields to `settings`, under our names."""
     limit = body.max_completion_tokens
     if limit is not None and settings.setdefault("max_tokens", limit) != limit:
         raise ApiError("max_completion_tokens and max_tokens differ; give one", "max_completion_tokens")
@@ -270,13 +270,6 @@ def _logprobs(body: _ChatBody | _CompletionsBody) -> int | None:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs: true", "top_logprobs")
     return (body.top_logprobs or 0) if body.logprobs else None
-
-
-def _messages(body: _ChatBody) -> list[dict[str, Any]]:
-    # `developer` is OpenAI's newer name for `system`, which is the one that chat templates know.
-    return [
-        {**message, "role": "system"} if message.get("role") == "developer" else message for message in body.messages
-    ]
 
 
 def _split_prompts(prompt: Any) -> list[Any]:

@@ -19,7 +19,10 @@ def as_records(rows: pa.Table) -> pa.StructArray:
 
 
 def record_values(records: pa.Array) -> list[dict[str, Any] | None]:
-    """From structs, or from JSON text. A record with a date outside Python's years 1 to 9999 has its dates as text."""
+    """Converts structs, or JSON text, to dictionaries.
+
+    A record with a date outside Python's years 1 to 9999 has its dates as text.
+    """
     if not pa.types.is_struct(records.type):
         return [None if text is None else json.loads(text) for text in records.to_pylist()]
     try:
@@ -32,7 +35,10 @@ def record_values(records: pa.Array) -> list[dict[str, Any] | None]:
 
 
 def without_padding(value: Any) -> Any:
-    """A struct has the keys of every row of its column, and holds null for those that this row never had."""
+    """Removes the null fields of an Arrow value.
+
+    A struct has the keys of every row of its column, and holds null for those that this row never had.
+    """
     if type(value) is dict:
         return {key: without_padding(item) for key, item in value.items() if item is not None}
     return [without_padding(item) for item in value] if isinstance(value, list) else value
@@ -49,7 +55,7 @@ def _dates_as_text(kind: pa.DataType) -> pa.DataType:
 
 
 def _parsed(value: Any, kind: pa.DataType) -> Any:
-    """Hugging Face's `datasets` stores objects of mixed shapes in Arrow's JSON type, at any depth."""
+    """Parses the values of Arrow's JSON type, at any depth. `datasets` stores objects of mixed shapes that way."""
     if isinstance(value, str) and isinstance(kind, pa.JsonType):
         try:
             return json.loads(value, object_hook=FromJson)

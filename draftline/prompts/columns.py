@@ -30,7 +30,10 @@ def id_candidates(config: InputConfig) -> tuple[str, ...]:
 
 
 def context_candidates(config: InputConfig, prompt_column: str | None) -> tuple[str, ...]:
-    """A user who names the prompt column gets that column alone, unless they name a context too."""
+    """The names that a context column may have.
+
+    A user who names the prompt column gets that column alone, unless they name a context too.
+    """
     if config.context_column != "auto":
         return (config.context_column,) if config.context_column and prompt_column else ()
     return CONTEXT_COLUMNS if not config.prompt_column and fold(prompt_column or "") == "instruction" else ()
@@ -56,7 +59,10 @@ def image_columns(config: InputConfig, columns: Iterable[str]) -> list[str]:
 
 
 def _beside_prompt(named: str | None, usual: tuple[str, ...], prompt_column: str | None) -> tuple[str, ...]:
-    """The usual names count only beside a prompt column, since a template says for itself which columns it uses."""
+    """The names that a system or history column may have.
+
+    The usual names count only beside a prompt column, since a template says for itself which columns it uses.
+    """
     if named != "auto":
         return (named,) if named else ()
     return usual if prompt_column and fold(prompt_column) not in usual else ()
@@ -81,7 +87,7 @@ def find_column(columns: tuple[str, ...], candidates: tuple[str, ...]) -> str | 
 
 
 def cell(values: Mapping[str, Any], name: str | None) -> Any:
-    """None for a column that is missing, null or NaN, which is how pandas writes a gap."""
+    """Returns a row's value in a column, or None if it is missing, null or NaN, which is how pandas writes a gap."""
     column = name if name is None or name in values else find_column(tuple(values), (name,))
     return None if column is None or is_null(values[column]) else values[column]
 

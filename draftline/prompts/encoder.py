@@ -1,10 +1,8 @@
 """Turning a row's prompt into a request: the one way that jobs, `LLM` and Serve share."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 from draftline.configs import DecodingConfig, InputConfig
@@ -15,12 +13,13 @@ from draftline.prompts.chat.audit import check_nothing_left_out
 from draftline.prompts.chat.call_ids import needs_short_ids, with_short_ids
 from draftline.prompts.chat.dates import today
 from draftline.prompts.chat.image_tokens import ImageTokens
-from draftline.prompts.chat.messages import Message, clean_messages, images_in, plain
+from draftline.prompts.chat.messages import Message, clean_messages, images_in
 from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions, within_limit
 from draftline.prompts.chat.reasoning import Reasoning
 from draftline.prompts.chat.reply_checks import ReplyChecks
 from draftline.prompts.chat.template import QUOTED_TOKEN_NOTE, ChatTemplate, Rendered
 from draftline.prompts.chat.truncation import truncated
+from draftline.prompts.shapes import is_conversation, is_token_list, plain, shaped
 from draftline.prompts.tokenizing import encode_continuation, encode_text, encode_within, enough_of_end
 
 THINKING_MAX_TOKENS = 32_768
@@ -80,7 +79,10 @@ class PromptEncoder:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, config: InputConfig, *, verbatim: bool = False) -> Self:
-        """With a job's settings. `verbatim` is for completions, whose text never gets the chat template."""
+        """Makes the encoder for a job's settings.
+
+        `verbatim` is for completions, whose text never gets the chat template.
+        """
         truncate = config.on_too_long == "truncate"
         if verbatim:
             return cls(checkpoint, truncate=truncate)
@@ -104,12 +106,15 @@ class PromptEncoder:
         continuation: Any = None,
         options: ChatOptions = NO_OPTIONS,
     ) -> Request:
-        """Raises `RowError` with `invalid_row` or `prompt_too_long`. `continuation` is for scoring only."""
+        """Makes the request for one prompt.
+
+        Raises `RowError` with `invalid_row` or `prompt_too_long`. `continuation` is for scoring only.
+        """
         options = self._options if options == NO_OPTIONS else self._options.under(options)
         scoring = decoding.strategy == "score"
         continuations = self._encode_continuations(continuation) if scoring and continuation is not None else None
-        prompt = self._shaped(prompt)
-        if _is_conversation(prompt):
+        prompt = shaped(prompt, chat=self._chat)
+        if is_conversation(prompt):
             options = self._reasoning.with_effort(replace(options, date=options.date or today()))
             decoding = decoding if scoring else self._with_room_to_think(decoding, options)
         room = self._room(decoding, continuations)
@@ -122,10 +127,15 @@ class PromptEncoder:
 
     def encode(self, prompt: Any) -> list[int]:
         """The tokens of a prompt that may fill the whole context."""
-        return self._encode(self._shaped(prompt), self._options, _Room(self.max_length, self.max_length)).tokens
+        return self._encode(
+            shaped(prompt, chat=self._chat), self._options, _Room(self.max_length, self.max_length)
+        ).tokens
 
     def settle_max_tokens(self, decoding: DecodingConfig) -> DecodingConfig:
-        """`decoding` with a written `max_tokens`: its own, or the default for this model and these settings."""
+        """Returns `decoding` with a written `max_tokens`, for a job to store. A model that thinks gets room to finish.
+
+        A request that has none gets the same default from `request`, by its own template arguments.
+        """
         if self._chat:
             decoding = self._with_room_to_think(decoding, self._options)
         return decoding.model_copy(update={"max_tokens": decoding.max_tokens})
@@ -157,22 +167,10 @@ class PromptEncoder:
             wanted = max(1, min(decoding.max_tokens, self.max_length // 2))
         return _Room(self.max_length - needed, self.max_length - wanted)
 
-    def _shaped(self, prompt: Any) -> Any:
-        """The prompt as text, token ids or messages. Text that gets the chat template becomes a user's message."""
-        prompt = plain(prompt)
-        if prompt is None or (isinstance(prompt, str | list) and not prompt):
-            raise invalid_row("the prompt is null" if prompt is None else "the prompt is empty", "prompt")
-        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and self._chat else prompt
-
     def _encode(self, prompt: Any, options: ChatOptions, room: _Room, *, scoring: bool = False) -> _Prompt:
-        if _is_conversation(prompt):
+        if is_conversation(prompt):
             return self._encode_messages(prompt, options, room, scoring=scoring)
-        if isinstance(prompt, str):
-            tokens = self._encode_text(prompt, room)
-        elif is_token_list(prompt):
-            tokens = [int(token) for token in prompt]
-        else:
-            raise invalid_row("the prompt must be text, a list of chat messages or a list of token ids", "prompt")
+        tokens = self._encode_text(prompt, room) if isinstance(prompt, str) else prompt
         _check_no_arguments(options, "this prompt does not get")
         return _Prompt(self._fit(self._checked(tokens, "prompt"), room))
 
@@ -273,26 +271,8 @@ class PromptEncoder:
         return RowError("prompt_too_long", message, "prompt")
 
 
-def settle_max_tokens(decoding: DecodingConfig, checkpoint: Checkpoint, config: InputConfig) -> DecodingConfig:
-    """`decoding` with a written `max_tokens`, for a job to store. A model that thinks gets room to finish.
-
-    A request that still has none gets the same default from `PromptEncoder.request`, by its own template arguments.
-    """
-    return PromptEncoder.of(checkpoint, config).settle_max_tokens(decoding)
-
-
 def _check_no_arguments(options: ChatOptions, why_not: str) -> None:
     """Raises `RowError` for what only a chat template could show the model."""
     for name in ("tools", "chat_template_kwargs"):
         if getattr(options, name):
             raise invalid_row(f"{name} need a chat template, which {why_not}; remove them", name)
-
-
-def _is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, list) and isinstance(prompt[0], Mapping)
-
-
-def is_token_list(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        issubclass(kind, Integral) and kind is not bool for kind in {*map(type, value)}
-    )

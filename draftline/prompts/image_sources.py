@@ -27,7 +27,7 @@ class ImageReader:
     """Reads an image that a row holds itself. It opens no file and no URL, so any caller's rows are safe with it."""
 
     def read(self, given: Any) -> Image:
-        """From a content part, a `datasets` struct, a PIL image, bytes or text. Raises `RowError`."""
+        """Reads an image from a content part, a `datasets` struct, a PIL image, bytes or text. Raises `RowError`."""
         source = source_of(given)
         if isinstance(source, Image):
             return source
@@ -42,13 +42,13 @@ class ImageReader:
         return self._read_named(os.fspath(source))
 
     def read_part(self, part: Mapping[str, Any]) -> dict[str, Any]:
-        """Any image part in our one form. OpenAI's `detail` stays, for a model behind a URL."""
+        """Converts any image part to our one form. OpenAI's `detail` stays, for a model behind a URL."""
         nested = part.get("image_url")
         detail = (nested if isinstance(nested, Mapping) else part).get("detail")
         return image_part(self.read(part)) | ({"detail": detail} if isinstance(detail, str) else {})
 
     def read_all(self, prompt: Any) -> Any:
-        """`prompt` with an `Image` in each image part. Raises `RowError`."""
+        """Returns `prompt` with an `Image` in each image part. Raises `RowError`."""
         if not has_images(prompt):
             return prompt
         messages = list(map(with_image_parts, prompt))
@@ -62,12 +62,12 @@ class ImageReader:
         return image
 
     def _read_named(self, name: str) -> Image:
-        """`name` is a path or a URL."""
+        """Reads the image at a path or a URL."""
         raise invalid_row("an image must be given as a data URL here: data:image/png;base64,...", "image")
 
 
 class LocalImageReader(ImageReader):
-    """Also reads this machine's files. It is for `LLM`, whose caller could open them itself."""
+    """A reader that also opens this machine's files. It is for `LLM`, whose caller could open them itself."""
 
     def _read_named(self, name: str) -> Image:
         if is_url(name):
@@ -135,7 +135,7 @@ def has_images(prompt: Any) -> bool:
 
 
 def with_image_parts(message: Any) -> Any:
-    """Ollama lists a message's images beside its content. This moves them into the content, before its text."""
+    """Moves the images that Ollama lists beside a message's content into the content, before its text."""
     if not isinstance(message, Mapping) or not (images := images_of(message.get("images"))):
         return message
     content = message.get("content")
@@ -157,7 +157,7 @@ def images_of(cell: Any) -> list[Any]:
 
 
 def with_images(messages: list[Any], images: list[Any]) -> list[Any]:
-    """`messages` with a column's images where their placeholders are, or else before the first user's text.
+    """Puts a column's images where the messages have placeholders, or else before the first user's text.
 
     A placeholder is `<image>` in a text or an image part that holds nothing. A single one takes all the images.
     """
@@ -177,7 +177,7 @@ def with_images(messages: list[Any], images: list[Any]) -> list[Any]:
 
 
 def _with_placeholders(message: Any) -> Any:
-    """With an empty image part for each `<image>` in its text. A model's own reply marks no place."""
+    """Replaces each `<image>` in a message's text by an empty image part. A model's own reply is left as it is."""
     if not isinstance(message, Mapping) or message.get("role") == "assistant":
         return message
     content = message.get("content")

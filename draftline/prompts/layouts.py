@@ -20,6 +20,7 @@ from draftline.prompts.columns import (
 )
 from draftline.prompts.image_sources import IMAGE_MARKER, images_of, with_images
 from draftline.prompts.rows import Row
+from draftline.prompts.shapes import is_conversation, is_missing
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _LONGEST_CACHED_OVERRIDE = 2**16
@@ -99,7 +100,7 @@ class RecordRules:
 
     def _with_earlier_turns(self, prompt: Any, value: Cells, prompt_column: str | None) -> Any:
         """The prompt after the record's own system message and history, if it has either."""
-        if prompt is None or (isinstance(prompt, str | list) and not prompt):
+        if is_missing(prompt):
             return prompt  # the encoder says what is wrong with it
         column, history = _first_filled(value, history_candidates(self._config, prompt_column))
         if column and (earlier := _history_messages(history, column)):
@@ -115,12 +116,12 @@ class RecordRules:
         filled = [images for column in columns if (images := images_of(value(column)))]
         if len(filled) > 1 and filled[0] != filled[1]:
             raise invalid_row(f"both {' and '.join(columns)} hold images; name one in input.image_column", "image")
-        if prompt is None or prompt == [] or not (filled or _is_conversation(prompt) or IMAGE_MARKER in str(prompt)):
+        if prompt is None or prompt == [] or not (filled or is_conversation(prompt) or IMAGE_MARKER in str(prompt)):
             return prompt
         return with_images(self._as_conversation(prompt, columns[0], "image_column"), filled[0] if filled else [])
 
     def _as_conversation(self, prompt: Any, column: str, setting: str) -> list[Any]:
-        if _is_conversation(prompt):
+        if is_conversation(prompt):
             return list(prompt)
         if isinstance(prompt, str) and self._config.chat is not False:
             return [{"role": "user", "content": prompt}]
@@ -131,7 +132,7 @@ def as_prompt(given: Any, column: str) -> Any:
     """A prompt cell, with any conversation in it as chat messages. Raises `RowError`."""
     if isinstance(given, str) and fold(column) in CONVERSATION_COLUMNS and given.lstrip().startswith("["):
         given = _parse_json(given, fold(column))  # how a CSV cell holds a conversation
-    return [_sharegpt_message(turn) for turn in given] if _is_conversation(given) else given
+    return [_sharegpt_message(turn) for turn in given] if is_conversation(given) else given
 
 
 def ends_with_assistant(prompt: Any) -> bool:
@@ -145,7 +146,7 @@ def final_assistant_refusal(rows: int, setting: str = "input.final_assistant") -
 
 
 def _with_context(instruction: Any, context: Any, column: str) -> Any:
-    """Alpaca and Dolly: the text that an instruction is about follows it after a blank line."""
+    """Puts the text that an instruction is about after it and a blank line, as Alpaca and Dolly do."""
     if isinstance(context, list | dict | bytes):
         raise _unusable(column, "is not text", "context_column")
     if isinstance(instruction, list) and instruction:
@@ -154,7 +155,7 @@ def _with_context(instruction: Any, context: Any, column: str) -> Any:
 
 
 def _sharegpt_message(turn: Any) -> Any:
-    """ShareGPT: a turn is written as `from` and `value`. Any other turn is returned as it is."""
+    """Converts a ShareGPT turn, which has `from` and `value`, to a message. Any other turn is returned as it is."""
     if not isinstance(turn, Mapping) or turn.get("role") is not None or not isinstance(turn.get("from"), str):
         return turn
     speaker, said = fold(turn["from"]), turn.get("value")
@@ -166,10 +167,10 @@ def _sharegpt_message(turn: Any) -> Any:
 
 
 def _history_messages(history: Any, column: str) -> list[Any]:
-    """Alpaca's history: pairs of a question and its answer, oldest first. A list of messages is read too."""
+    """Converts Alpaca's history, which is pairs of a question and its answer, to messages. It reads messages too."""
     if isinstance(history, str) and history.lstrip().startswith("["):
         history = _parse_json(history, column)
-    if _is_conversation(history):
+    if is_conversation(history):
         return [_sharegpt_message(turn) for turn in history]
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise _unusable(column, "holds neither [question, answer] pairs nor messages", "history_column")
@@ -178,7 +179,7 @@ def _history_messages(history: Any, column: str) -> list[Any]:
 
 
 def _with_system(messages: list[Any], system: Any, column: str) -> list[Any]:
-    """A system column opens a conversation that has no system message of its own."""
+    """Opens a conversation with the system column's text, unless it has a system message of its own."""
     if not isinstance(system, str):
         raise _unusable(column, "is not text", "system_column")
     return messages if _has_system(messages) else [{"role": "system", "content": system}, *messages]
@@ -186,10 +187,6 @@ def _with_system(messages: list[Any], system: Any, column: str) -> list[Any]:
 
 def _has_system(messages: list[Any]) -> bool:
     return isinstance(messages[0], Mapping) and messages[0].get("role") in ("system", "developer")
-
-
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
 def _first_filled(value: Cells, columns: tuple[str, ...]) -> tuple[str | None, Any]:

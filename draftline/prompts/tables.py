@@ -71,7 +71,7 @@ def _records_of(table: Any) -> list[dict[str, Any]] | None:
 
 
 def _plain(value: Any) -> Any:
-    """With NumPy's arrays and numbers as Python's."""
+    """Converts NumPy's arrays and numbers to Python's, at any depth."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}

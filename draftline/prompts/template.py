@@ -24,7 +24,10 @@ _STEPS = "steps so far"  # no template can spell this name
 
 
 class Template:
-    """`name` is the setting that messages blame. Without `needs_column`, the text may be the same for every row."""
+    """A prompt's template.
+
+    `name` is the setting that messages blame. Without `needs_column`, the text may be the same for every row.
+    """
 
     def __init__(self, source: str, name: str = "input.template", needs_column: bool = True) -> None:
         self._name = name
@@ -70,7 +73,7 @@ class Template:
 
 
 class _Missing(jinja2.StrictUndefined):
-    """Fails when printed, so that no prompt says "None", but may be tested with `if`."""
+    """A missing value. Printing it fails, so that no prompt says "None", but it may be tested with `if`."""
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return False

@@ -15,7 +15,7 @@ _UNMERGEABLE = "\ue000"  # a private-use character, which no vocabulary joins to
 
 
 def encode_text(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
-    """`special` adds what the tokenizer puts around a text, such as BOS."""
+    """Tokenises a text. `special` adds what the tokenizer puts around a text, such as BOS."""
     return list(tokenizer.encode(valid_unicode(text), add_special_tokens=special, verbose=False))
 
 

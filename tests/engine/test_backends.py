@@ -9,7 +9,7 @@ import pytest
 from draftline.configs import DecodingConfig, EngineSettings, Settings, SpeculationConfig
 from draftline.engine import backends
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
-from draftline.engine.vllm.engine import turn_to_start
+from draftline.engine.vllm.engine import startup_lock
 from draftline.errors import RefusedError
 from draftline.models.checkpoint import Checkpoint
 
@@ -215,6 +215,12 @@ def test_int8_is_the_native_engines_alone_and_computes_in_bfloat16(choose):
         choose(model={"quantization": "int8"}, backend="vllm")
 
 
+def test_an_int8_cache_is_refused_on_a_gpu_before_anything_loads(choose):
+    assert choose(model={"kv_cache_dtype": "int8"}, on_gpu=False).backend == "native"
+    with pytest.raises(RefusedError, match="int8 runs only on a CPU"):
+        choose(model={"kv_cache_dtype": "int8"})
+
+
 def test_a_written_reproducible_sends_auto_to_native_and_is_refused_where_it_cannot_be_kept(choose):
     chosen = choose(reproducible=True)
     assert (chosen.backend, chosen.reproducible) == ("native", True)
@@ -267,7 +273,7 @@ def test_vllm_engines_on_one_gpu_start_in_turn(tiny, tmp_path, monkeypatch):
 
     def turn(gpu, share=0.5):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu)
-        return turn_to_start(EngineSettings.parse({"model": {"name": tiny()}, "memory_share": share}))
+        return startup_lock(EngineSettings.parse({"model": {"name": tiny()}, "memory_share": share}))
 
     def start(own):
         with own:

@@ -71,8 +71,9 @@ def test_response_format():
 
 
 def test_newer_spellings():
-    call = chat(messages=[{"role": "developer", "content": "Be brief"}], max_completion_tokens=3)
-    assert (call.prompts, call.decoding.max_tokens) == ([[{"role": "system", "content": "Be brief"}]], 3)
+    messages = [{"role": "developer", "content": "Be brief"}]  # the encoder makes this a system message
+    call = chat(messages=messages, max_completion_tokens=3)
+    assert (call.prompts, call.decoding.max_tokens) == ([messages], 3)
 
 
 def test_fields_that_ask_for_nothing_are_accepted():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from draftline.configs import DecodingConfig, InputConfig
-from draftline.prompts.encoder import settle_max_tokens
+from draftline.engine.source import LocalSource
 from tests.chat_models import MARKERS, TEMPLATE, assistant, describe, make_tokenizer, user
 from tests.prompts.test_encoder import ASK, SCORE, encode, expected, failure
 
@@ -63,7 +63,7 @@ def test_scoring_closes_the_reasoning_that_a_template_always_opens():
 )
 def test_a_model_that_thinks_gets_room_to_finish(kind, arguments, most):
     checkpoint = model(kind)
-    settled = settle_max_tokens(DecodingConfig(), checkpoint, InputConfig(chat_template_kwargs=arguments))
+    settled = LocalSource(checkpoint).settled(DecodingConfig(), InputConfig(chat_template_kwargs=arguments))
     assert settled.written() == {"max_tokens": most}
     one_request = encode(checkpoint, [ASK], {"chat_template_kwargs": arguments}, DecodingConfig().override({"n": 2}))
     assert one_request.decoding.max_tokens == most
@@ -71,10 +71,10 @@ def test_a_model_that_thinks_gets_room_to_finish(kind, arguments, most):
 
 def test_a_written_max_tokens_stays_even_if_it_is_the_usual_default():
     switch, written = model("switch", 2048), DecodingConfig(max_tokens=256).override({"seed": 1})
-    assert settle_max_tokens(written, switch, InputConfig()).max_tokens == 256
+    assert LocalSource(switch).settled(written, InputConfig()).max_tokens == 256
     assert encode(switch, [ASK], None, written).decoding.max_tokens == 256
-    assert settle_max_tokens(DecodingConfig(), switch, InputConfig()).max_tokens == 2048
-    assert settle_max_tokens(DecodingConfig(), switch, InputConfig(chat=False)).max_tokens == 256
+    assert LocalSource(switch).settled(DecodingConfig(), InputConfig()).max_tokens == 2048
+    assert LocalSource(switch).settled(DecodingConfig(), InputConfig(chat=False)).max_tokens == 256
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ import pytest
 
 from draftline.configs import DecodingConfig, InputConfig, ModelConfig
 from draftline.decoding.grammar import Grammars
+from draftline.engine.source import LocalSource
 from draftline.errors import RowError
 from draftline.models.checkpoint import Checkpoint
 from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.chat.replies import ReplyParser
-from draftline.prompts.encoder import PromptEncoder, settle_max_tokens
+from draftline.prompts.encoder import PromptEncoder
 from tests.chat_models import TIDE, assistant, user
 
 CALL = '{"name": "tide", "arguments": {"port": "Bergen"}}'
@@ -46,8 +47,8 @@ def test_the_date_and_what_follows_from_thinking(checkpoint):
     prompt = checkpoint.tokenizer.decode(request.prompt_token_ids)
     assert ("04 March 2021" if thinks else "March 04, 2021") in prompt
     assert prompt.endswith("</think>\n") == thinks
-    assert settle_max_tokens(DecodingConfig(), checkpoint, config).max_tokens == (32_768 if thinks else 256)
-    assert settle_max_tokens(DecodingConfig(), checkpoint, InputConfig(system="/no_think")).max_tokens == 256
+    assert LocalSource(checkpoint).settled(DecodingConfig(), config).max_tokens == (32_768 if thinks else 256)
+    assert LocalSource(checkpoint).settled(DecodingConfig(), InputConfig(system="/no_think")).max_tokens == 256
 
 
 def test_quoted_control_tokens_are_text(checkpoint):

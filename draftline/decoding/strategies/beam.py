@@ -22,9 +22,10 @@ class _Finished(NamedTuple):
 
 
 class BeamSearch(Strategy):
-    """Beams need not run in the same step: each is parked with its answer until the last has one.
+    """Beam search whose beams need not run in the same step.
 
-    So the scheduler may preempt any of them, and a search needs room for only one beam at a time.
+    Each is parked with its answer until the last has one. So the scheduler may preempt any of them, and a search needs
+    room for only one beam at a time.
     """
 
     def __init__(self, request: Request, stops: Stops, matcher: Matcher | None = None) -> None:

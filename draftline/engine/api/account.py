@@ -20,8 +20,10 @@ class Account:
 
     def __init__(self, api: ApiConfig, meter: Metering) -> None:
         self._api, self._meter, self._name = api, meter, uuid.uuid4().hex
-        self._paid = self._reserved = self._dearest = 0
-        self._queue, self._talking, self._settled = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
+        self._paid = self._reserved = self._highest_cost = 0
+        self._admission_lock = asyncio.Lock()  # requests are admitted in the order in which they came
+        self._meter_lock = asyncio.Lock()  # so that the meter never gets an older total after a newer one
+        self._settled = asyncio.Event()  # set when a request ends and frees what it had reserved
 
     @contextlib.asynccontextmanager
     async def admitted(self, prompt_tokens: int, max_tokens: int | None) -> AsyncIterator[None]:
@@ -31,11 +33,11 @@ class Account:
             return
         reserved = 0
         try:
-            async with self._queue:
+            async with self._admission_lock:
                 while not reserved:
                     self._settled.clear()
                     cost = self._estimate(prompt_tokens, max_tokens)
-                    async with self._talking:
+                    async with self._meter_lock:
                         admission = await self._call(self._meter.admit, cost, self._api)
                         if isinstance(admission, float):
                             reserved, self._reserved = cost, self._reserved + cost
@@ -46,22 +48,22 @@ class Account:
             self._settled.set()
 
     def pay(self, tokens: int) -> None:
-        self._paid, self._dearest = self._paid + tokens, max(self._dearest, tokens)
+        self._paid, self._highest_cost = self._paid + tokens, max(self._highest_cost, tokens)
 
     async def keep_reporting(self) -> None:
         while self._api.max_total_tokens:
             await asyncio.sleep(_REPORT_INTERVAL_S)
-            async with self._talking:
+            async with self._meter_lock:
                 await self._call(self._meter.spend)
 
     def _estimate(self, prompt_tokens: int, max_tokens: int | None) -> int:
-        """On the high side, since a request that costs more than was reserved can overrun the budget."""
-        if not self._dearest:
+        """Estimates a request's tokens on the high side, since one that costs more can overrun the budget."""
+        if not self._highest_cost:
             return prompt_tokens + max(max_tokens or 0, _UNKNOWN_COST)
-        return max(prompt_tokens + (max_tokens or 2 * self._dearest), self._dearest)
+        return max(prompt_tokens + (max_tokens or 2 * self._highest_cost), self._highest_cost)
 
     async def _call(self, method: Callable[..., _T], *arguments: object) -> _T:
-        """The meter may be in another process, so a call blocks."""
+        """Calls the meter on another thread. The meter may be in another process, so a call blocks."""
         return await asyncio.to_thread(method, Spending(self._name, self._paid, self._reserved), *arguments)
 
     async def _obey(self, admission: float | str) -> None:

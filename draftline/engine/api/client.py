@@ -31,12 +31,12 @@ _FIRST_CONTACT_PATIENCE_S = 30  # a server that has never answered is more likel
 _HEAD_START_S = 0.2
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_THROTTLED_PAUSE_S = 0.5, 30, 1
 _ATTEMPTS_BEFORE_WARNING = 3
-_STRIKES_TO_FAIL_ROW = 3
+_OWN_FAULTS_TO_FAIL_ROW = 3
 _URL_CREDENTIALS = re.compile(r'://[^\s/@"]+@')
 
 
 class Client:
-    """Lives on one event loop. `most` is how many requests it may have in flight."""
+    """Sends requests to one server, from one event loop. `most` is how many it may have in flight."""
 
     def __init__(self, api: ApiConfig, most: int, meter: Metering) -> None:
         self.account, self.counts = Account(api, meter), Counter[str]()
@@ -63,7 +63,10 @@ class Client:
         await self._session.close()
 
     async def sample(self, request: ApiRequest, index: int) -> Candidate:
-        """Raises `RowError` if this row cannot be served, and `StoppedError` if none can."""
+        """Gets one candidate, from the journal or else from the server.
+
+        Raises `RowError` if this row cannot be served, and `StoppedError` if none can.
+        """
         # An image is read from the job's store, and that must not hold up the other requests.
         payload = await asyncio.to_thread(request.payload, index) if request.has_images else request.payload(index)
         key = request.key(index, payload)
@@ -85,16 +88,16 @@ class Client:
 
     async def _ask(self, request: ApiRequest, payload: bytes, key: str) -> Reply:
         """Waits out every fault that may pass, and raises any other."""
-        trouble = _Trouble()
+        retries = _Retries()
         while True:
-            async with self._window.slot(first=trouble.attempts > 0):
+            async with self._window.slot(first=retries.attempts > 0):
                 try:
                     return await self._attempt(request, payload, key)
                 except Fault as fault:
                     if not fault.may_pass:
                         raise
                     # It waits in its slot, or the next request would only run into the same fault.
-                    await asyncio.sleep(self._pause(request, fault, trouble))
+                    await asyncio.sleep(self._pause(request, fault, retries))
 
     async def _attempt(self, request: ApiRequest, payload: bytes, key: str) -> Reply:
         await self._await_first_request()
@@ -116,7 +119,7 @@ class Client:
         return reply
 
     async def _await_first_request(self) -> None:
-        """The first request gets a head start, so that a bad key or setting is seldom sent more than once."""
+        """Gives the first request a head start, so that a bad key or setting is seldom sent more than once."""
         if not self._began_at:
             self._began_at = time.monotonic()
             return
@@ -145,25 +148,25 @@ class Client:
             where = ".".join(map(str, problem["loc"])) or "the body"
             raise Fault(None, f"its answer is no completion ({where}: {problem['msg']})") from None
 
-    def _pause(self, request: ApiRequest, fault: Fault, trouble: "_Trouble") -> float:
+    def _pause(self, request: ApiRequest, fault: Fault, retries: "_Retries") -> float:
         """How long to wait after a fault that may pass. Raises if it has been waited out for too long."""
         now, is_throttled = time.monotonic(), fault.status == 429
-        trouble.add(now, is_strike=fault.status == 500 and self._replied_at > trouble.last > 0)
+        retries.add(now, is_own_fault=fault.status == 500 and self._replied_at > retries.last > 0)
         self.counts["throttled_requests" if is_throttled else "failed_requests"] += 1
         patience = self._api.patience_s
         if fault.status is None and not self._replied_at:
             patience = min(patience, _FIRST_CONTACT_PATIENCE_S)
         if is_throttled:
             self._window.throttled()
-        elif trouble.attempts == _ATTEMPTS_BEFORE_WARNING:
+        elif retries.attempts == _ATTEMPTS_BEFORE_WARNING:
             logger.warning("%s is failing; waiting up to %g seconds for it", self._api.url, patience)
-        # A request that keeps losing the race for a rate limit is in no trouble while others get through.
-        since = max(trouble.first, self._replied_at) if is_throttled else trouble.first
+        # A request that keeps losing the race for a rate limit has not failed while others get through.
+        since = max(retries.first, self._replied_at) if is_throttled else retries.first
         if now - since + fault.retry_after <= patience:
             longest = _LONGEST_THROTTLED_PAUSE_S if is_throttled else _LONGEST_PAUSE_S
-            backoff = min(_FIRST_PAUSE_S * 2 ** min(trouble.attempts - 1, 10), longest, patience / 4)
+            backoff = min(_FIRST_PAUSE_S * 2 ** min(retries.attempts - 1, 10), longest, patience / 4)
             return max(fault.retry_after * random.uniform(1, 1.2), backoff * random.uniform(0.5, 1))
-        if trouble.strikes >= _STRIKES_TO_FAIL_ROW:
+        if retries.own_faults >= _OWN_FAULTS_TO_FAIL_ROW:
             raise RowError("server_error", f"the server kept failing on this row while it served others ({fault})")
         wait = (
             f"asks for a pause of {fault.retry_after:,.0f}"
@@ -185,17 +188,17 @@ class Client:
         return text.replace(self._key, "<key>") if self._key else text
 
 
-class _Trouble:
+class _Retries:
     """One request's failed attempts."""
 
     def __init__(self) -> None:
         self.attempts = 0
         self.first = self.last = 0.0
-        self.strikes = 0
-        """How often it failed again although the server had answered another in between."""
+        self.own_faults = 0
+        """How often it failed again with a 500 although the server had answered another in between."""
 
-    def add(self, now: float, *, is_strike: bool) -> None:
-        self.attempts, self.strikes = self.attempts + 1, self.strikes + is_strike
+    def add(self, now: float, *, is_own_fault: bool) -> None:
+        self.attempts, self.own_faults = self.attempts + 1, self.own_faults + is_own_fault
         self.first, self.last = self.first or now, now
 
 

@@ -18,7 +18,10 @@ def check_constraint(decoding: DecodingConfig) -> None:
 
 
 def check_answer(content: str, decoding: DecodingConfig) -> None:
-    """Raises `RowError`. Space around an answer is let pass, since servers leave some after the reasoning."""
+    """Raises `RowError` if an answer breaks its constraint.
+
+    Space around it is allowed, since servers leave some after the reasoning.
+    """
     if (test := _test_of(decoding)) and not (test(content) or test(content.strip())):
         problem = f"the server did not keep to {decoding.constraint_field}, and wrote {shortened(content, 120)!r}"
         raise RowError("invalid_reply", problem, decoding.constraint_field)
@@ -34,7 +37,7 @@ def _test_of(decoding: DecodingConfig) -> _Test | None:
 
 @lru_cache(64)
 def _regex_test(pattern: str) -> _Test:
-    """Pydantic has Rust's regex engine, which reads llguidance's syntax and never backtracks."""
+    """Compiles a test with pydantic's Rust regex engine, which reads llguidance's syntax and never backtracks."""
     try:
         return SchemaValidator(core_schema.str_schema(pattern=rf"\A(?:{pattern})\z")).isinstance_python
     except SchemaError as error:

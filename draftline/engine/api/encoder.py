@@ -11,11 +11,12 @@ from draftline.decoding.types import Conversation, Request, Result
 from draftline.engine.api.constraints import check_constraint
 from draftline.engine.api.requests import ApiRequest, Journal, decoding_fields, decoding_gaps
 from draftline.errors import RefusedError, RowError, invalid_row
-from draftline.prompts.chat.messages import Message, as_openai, clean_messages, plain
+from draftline.prompts.chat.messages import Message, as_openai, clean_messages
 from draftline.prompts.chat.options import NO_OPTIONS, ChatOptions, definition
 from draftline.prompts.conversation import call_id
-from draftline.prompts.encoder import is_token_list
 from draftline.prompts.rows import Row
+from draftline.prompts.shapes import is_conversation, shaped
+from draftline.prompts.tokenizing import valid_unicode
 
 
 class ApiEncoder:
@@ -87,29 +88,20 @@ class ApiEncoder:
 
     def _prompt(self, row: Row, options: ChatOptions) -> tuple[Conversation | None, dict[str, Any]]:
         """The conversation, if the prompt is one, and the fields that carry the prompt."""
-        prompt = plain(row.prompt)
-        if prompt is None or (isinstance(prompt, str | list) and not prompt):
-            raise invalid_row("the prompt is null" if prompt is None else "the prompt is empty", "prompt")
-        if isinstance(prompt, str) and self._config.chat and not row.verbatim:
-            prompt = [{"role": "user", "content": prompt}]
-        if isinstance(prompt, list) and isinstance(prompt[0], Mapping):
+        prompt = shaped(row.prompt, chat=bool(self._config.chat) and not row.verbatim)
+        if is_conversation(prompt):
             messages = clean_messages(prompt, system=self._config.system, final_assistant=options.final_assistant)
             arguments, continues = options.chat_template_kwargs or None, options.continues(messages)
             conversation = Conversation(messages, options.tools or None, options.choice, arguments, continues)
-            _check_unicode(json.dumps([messages, options.tools, arguments], ensure_ascii=False, default=str))
+            valid_unicode(json.dumps([messages, options.tools, arguments], ensure_ascii=False, default=str))
             return conversation, _chat_fields(conversation, options)
         if options.tools or options.chat_template_kwargs:
             raise invalid_row("tools and chat_template_kwargs need a conversation, and this prompt is none", "tools")
-        if is_token_list(prompt):
-            return None, {"prompt": [int(token) for token in prompt]}
-        if not isinstance(prompt, str):
-            raise invalid_row("the prompt must be text, a list of chat messages or a list of token ids", "prompt")
-        _check_unicode(prompt)
-        return None, {"prompt": prompt}
+        return None, {"prompt": valid_unicode(prompt) if isinstance(prompt, str) else prompt}
 
 
 def _merged(body: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
-    """`extra` goes on top, and adds to an object that both have. Its nulls take fields out."""
+    """Merges `extra` into `body`, at any depth. A null in `extra` takes that field out."""
     for name, value in extra.items():
         body[name] = _merged(dict(body[name]), value) if _are_objects(body.get(name), value) else value
     return {name: value for name, value in body.items() if value is not None}
@@ -119,18 +111,11 @@ def _are_objects(*values: Any) -> bool:
     return all(isinstance(value, dict) for value in values)
 
 
-def _check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise invalid_row("the prompt holds a lone surrogate, which is not valid Unicode", "prompt") from None
-
-
 def _chat_fields(conversation: Conversation, options: ChatOptions) -> dict[str, Any]:
     choice: Any = options.tool_choice
     if isinstance(choice, Mapping):
         choice = {"type": "function", "function": dict(choice)}
-    fields = {
+    fields: dict[str, Any] = {
         "messages": _sent_messages(as_openai(conversation.messages)),
         "chat_template_kwargs": conversation.chat_template_kwargs,
         "reasoning_effort": options.reasoning_effort,

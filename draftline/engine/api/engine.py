@@ -59,7 +59,7 @@ class ApiEngine:
             future.cancel()
 
     def step(self) -> list[Update]:
-        updates = []
+        updates: list[Update] = []
         with contextlib.suppress(queue.Empty):
             while True:
                 request = self._ended.get(timeout=0 if updates else _STEP_S)
@@ -101,7 +101,10 @@ class ApiEngine:
         return Result(request.id, candidates, prompt_token_ids=candidates[0].prompt_token_ids or [])
 
     async def _sample(self, request: ApiRequest, index: int) -> Candidate | RowError | None:
-        """None if the client has stopped. It never raises, so that a row's other samples are awaited and stored."""
+        """Returns a sample or its error, or None if the client has stopped.
+
+        It never raises, so that a row's other samples are awaited and stored.
+        """
         try:
             return await self._client.sample(request, index)
         except RowError as error:

@@ -46,7 +46,7 @@ class Fault(Exception):
 
     @classmethod
     def of(cls, status: int, headers: Mapping[str, str], body: Any) -> "Fault":
-        """`body` is the parsed JSON, or else the text."""
+        """Reads a failed response. `body` is the parsed JSON, or else the text."""
         error = error_in(body) or (body if isinstance(body, dict) else {"message": body})
         if status == 200:  # an error inside a reply has its status in `code`
             status = int(code) if re.fullmatch(r"[45]\d\d", code := str(error.get("code"))) else 502
@@ -65,7 +65,7 @@ class Fault(Exception):
         return passing and not self.codes & _NO_QUOTA
 
     def remedy(self, unproven_fields: Iterable[str]) -> str | None:
-        """For a fault that will not pass: what to do if it stops the job, or None if only its row fails.
+        """Says what to do about a lasting fault that stops the job. Returns None if only its row fails.
 
         `unproven_fields` are the settings that all rows have, and that the server has not yet taken from any.
         """
@@ -88,7 +88,7 @@ class Fault(Exception):
         return RowError("prompt_too_long" if is_too_long else "rejected", f"the server rejected this row ({self})")
 
     def _blames(self, field: str) -> bool:
-        """Most servers give the field in `param`. Gemini only quotes its name."""
+        """Whether the server says that this field is at fault. Most give it in `param`, and Gemini only quotes it."""
         if self.codes & (_TOO_LONG | _FILTERED):
             return False
         if field in _LENGTH_FIELDS and not self.codes & _BAD_FIELD:
@@ -115,7 +115,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    """In seconds. The header may hold them, or a date."""
+    """The pause that a server asks for, in seconds. The header may hold them, or a date."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
             return float(value) * unit

@@ -30,7 +30,7 @@ class Window:
 
     @contextlib.asynccontextmanager
     async def slot(self, *, first: bool = False) -> AsyncIterator[None]:
-        """`first` goes ahead of those who wait."""
+        """Waits for a free slot, and holds it for a block. `first` goes ahead of those who wait."""
         turn = asyncio.get_running_loop().create_future()
         (self._waiting.appendleft if first else self._waiting.append)(turn)
         self._admit()
@@ -86,7 +86,7 @@ class Meter:
         self._next_request = 0.0
 
     def admit(self, spending: Spending, tokens: int, api: ApiConfig) -> Admission:
-        """For a request that may cost `tokens`. Near the end of the budget, requests go one at a time."""
+        """Decides when a request that may cost `tokens` can go. Near the budget's end, they go one at a time."""
         self.spend(spending)
         now = time.monotonic()
         if budget := api.max_total_tokens:

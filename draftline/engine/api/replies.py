@@ -63,7 +63,7 @@ class _Token(BaseModel):
 
 
 class _Logprobs(BaseModel):
-    """A chat reply has `content`, and a completion the other two."""
+    """A reply's log-probabilities. A chat reply has `content`, and a completion the other two fields."""
 
     content: list[_Token] | None = None
     token_logprobs: list[float] | None = None
@@ -124,7 +124,10 @@ class Reply(BaseModel):
         return stated or (len(payload) + len(str(written))) // BYTES_PER_TOKEN
 
     def candidate(self, request: ApiRequest, index: int) -> Candidate:
-        """Raises `RowError` for a reply that was filtered, or that ignores the row's constraint."""
+        """Converts the reply to a candidate.
+
+        Raises `RowError` for a reply that was filtered, or that ignores the row's constraint.
+        """
         choice, usage = self.choices[0], self.usage or _Usage()
         message, reason = choice.message or _Message(content=choice.text), choice.finish_reason or "stop"
         if message.refusal or reason.startswith("content_filter"):
@@ -193,7 +196,7 @@ def _handed_back(message: _Message, request: ApiRequest, index: int) -> dict[str
 
 
 def _well_formed(arguments: str) -> str:
-    """Servers reject a conversation that holds a call whose arguments are no JSON object."""
+    """Replaces arguments that are no JSON object by `{}`, since servers reject a conversation that holds any."""
     try:
         return arguments if isinstance(json.loads(arguments), dict) else "{}"
     except (ValueError, RecursionError):

@@ -49,7 +49,7 @@ class ApiRequest(Request):
 
     @property
     def prompt_options(self) -> str | None:
-        """It also has a prompt that is no conversation, since there may be no token ids to tell what that was."""
+        """Adds the request's other fields, and any plain prompt, for which a server may give no token ids."""
         options = json.loads(super().prompt_options or "{}")
         options |= {name: self.body[name] for name in _RECORDED if name in self.body}
         return json.dumps(options, ensure_ascii=False) if options else None

@@ -28,9 +28,10 @@ class Allocation:
 
 
 class BlockManager:
-    """Recurrent state cannot be cut back, so with it a prefix is reusable only where a snapshot was kept.
+    """Gives sequences their pages and slots, and finds the prefixes that they can reuse.
 
-    The second sequence to come with a prefix leaves a snapshot at its end, and later ones start from there.
+    Recurrent state cannot be cut back, so with it a prefix is reusable only where a snapshot was kept. The second
+    sequence to come with a prefix leaves a snapshot at its end, and later ones start from there.
     """
 
     def __init__(self, cache: KVCache) -> None:
@@ -72,11 +73,8 @@ class BlockManager:
             allocation.snapshot_at = len(pages) * self.page_size if hits < len(pages) else 0
         for page in pages[:hits]:
             self.pages.retain(page)
-        allocation.block_table, allocation.digests, allocation.length = (
-            array("i", pages[:hits]),
-            digests[:hits],
-            hits * self.page_size,
-        )
+        allocation.block_table, allocation.digests = array("i", pages[:hits]), digests[:hits]
+        allocation.length = hits * self.page_size
         self.allocations[sequence] = allocation
         if not self.reserve(sequence, len(sequence.tokens), headroom):
             self.release(sequence)
@@ -161,7 +159,10 @@ class BlockManager:
             self.slots.release(allocation.slot)
 
     def _copy_partial_match(self, allocation: Allocation, rest: "array[int]") -> None:
-        """Prefixes seldom end on a page's edge, and a system prompt may not fill one: copy a page that starts alike."""
+        """Copies a cached page that starts like `rest`, if there is one.
+
+        Prefixes seldom end on a page's edge, and a system prompt may not fill one.
+        """
         source, longest = None, _MIN_COPIED_TOKENS - 1
         for digest, tokens in self._followers.get(_last(allocation.digests), ()):
             common = sum(1 for _ in takewhile(bool, map(operator.eq, tokens, rest)))

@@ -56,7 +56,7 @@ class NativeEngine:
         self.reset()
 
     def reset(self) -> None:
-        """Back to how it was when loaded: no requests, cached prefixes, counts or acceptance statistics."""
+        """Forgets all requests, cached prefixes, counts and acceptance statistics, as if just loaded."""
         parts = self._parts
         self._blocks = BlockManager(parts.runner.cache)
         per_caller = _CPU_SEQUENCES_PER_CALLER if parts.runner.device.type == "cpu" else parts.max_sequences

@@ -42,7 +42,7 @@ class ImageEmbedder:
 
     @cached_property
     def tower(self) -> "Tower":
-        """Loaded when first used, so that a job without images pays nothing for it."""
+        """The vision tower. It is loaded when first used, so that a job without images pays nothing for it."""
         from draftline.models.vision.towers import TOWERS
 
         kind = TOWERS[self._checkpoint.config["model_type"]]
@@ -53,7 +53,7 @@ class ImageEmbedder:
         self.tower_passes = 0
 
     def add(self, request: Request) -> None:
-        """For a request that has images. Raises `RowError` or `RefusedError` if the model cannot read them."""
+        """Prepares a request that has images. Raises `RowError` or `RefusedError` if the model cannot read them."""
         if not self.has_tower:
             raise invalid_row(
                 f"the native engine has no vision tower for {self._checkpoint.model.name}; it reads images with "

@@ -70,7 +70,10 @@ class _PrefillBudget:
 
 
 class Scheduler:
-    """The first sequence may take the whole pool, so every step makes progress or fails that one request."""
+    """Chooses the chunks of each step.
+
+    The first sequence may take the whole pool, so every step makes progress or fails that one request.
+    """
 
     def __init__(self, blocks: BlockManager, max_sequences: int, prefill_tokens: int, per_caller: int) -> None:
         """`per_caller` is the most sequences that one caller runs while there are others."""
@@ -111,9 +114,8 @@ class Scheduler:
         """The step's chunks, with their cache reserved. If there are none, see `stuck`."""
         ranked = self._by_priority()
         limit = self._per_caller if len(self._by_caller) > 1 else self._max_sequences
-        admitted = [entry for entry in ranked if entry.rank < limit and not entry.sequence.parked][
-            : self._max_sequences
-        ]
+        runnable = [entry for entry in ranked if entry.rank < limit and not entry.sequence.parked]
+        admitted = runnable[: self._max_sequences]
         victims = [entry for entry in ranked if entry.sequence in self._blocks.allocations]  # taken from the end
         starting = [entry for entry in admitted if entry.sequence not in self._blocks.allocations]
         self._make_room(starting, victims)
@@ -124,7 +126,7 @@ class Scheduler:
         return chunks or self._run_alone(admitted[0], victims)
 
     def stuck(self) -> tuple[Strategy, RowError]:
-        """After an empty schedule: the request that does not fit even alone, and its error."""
+        """Returns the request that does not fit even alone, and its error. Call it after an empty schedule."""
         first = next(entry for entry in self._by_priority() if not entry.sequence.parked)
         return first.strategy, self._too_large(len(first.sequence.tokens))
 
@@ -214,7 +216,7 @@ class Scheduler:
         return TokenChunk(strategy, sequence, allocation, allocation.length, end)
 
     def _preempt(self, victim: _Entry) -> None:
-        """It is recomputed later."""
+        """Frees a sequence's cache. Its tokens stay, and are recomputed when it runs again."""
         self._blocks.release(victim.sequence)
         self.preemptions += 1
 

@@ -10,7 +10,7 @@ from draftline.errors import shortened
 
 
 class CauseHandler(logging.Handler):
-    """vLLM's processes build this from the logging configuration. It notes each exception that they log."""
+    """Notes each exception that vLLM's processes log. They build it from the logging configuration."""
 
     def __init__(self, path: str) -> None:
         super().__init__(logging.ERROR)
@@ -45,7 +45,7 @@ class Causes:
         return str(path)
 
     def first(self) -> str | None:
-        """The later ones are other processes noticing it."""
+        """The first exception that was noted. The later ones are other processes noticing it."""
         line = self._noted.read_text().partition("\n")[0]
         return shortened(json.loads(line), 800) if line else None
 

@@ -25,15 +25,15 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from draftline.devices import cpu_name
 from draftline.engine.vllm.arguments import FIT_CONTEXT
 from draftline.engine.vllm.causes import Causes
-from draftline.engine.vllm.rows import Output, Scored
 from draftline.engine.vllm.sampling import Submission
+from draftline.engine.vllm.tracks import Output, Scored
 from draftline.errors import DraftlineError, RefusedError, RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.vision.processors import marker_token
 
 
 class Client:
-    """vLLM's engine core runs ahead in a process of its own; `outputs` takes what its next step made."""
+    """Talks to vLLM's engine core, which runs ahead in a process of its own. `outputs` takes its next step's output."""
 
     def __init__(self, arguments: dict[str, Any], checkpoint: Checkpoint, *, on_gpu: bool) -> None:
         if on_gpu == current_platform.is_cpu():
@@ -101,7 +101,10 @@ class Client:
         self._causes.close()
 
     def _with_images(self, submission: Submission) -> Any:
-        """vLLM's form of a prompt with images. It takes one marker for each, and puts in the image's tokens itself."""
+        """Builds vLLM's form of a prompt with images.
+
+        It takes one marker for each, and puts in the image's tokens itself.
+        """
         tokens, images = list(submission.tokens), tuple(placed.image for placed in submission.images)
         for placed in reversed(submission.images):
             tokens[placed.start : placed.end] = [marker_token(self._checkpoint)]
@@ -121,7 +124,7 @@ class Client:
         return rendered
 
     def _load_adapter(self) -> None:
-        """Left to the first request, a failure here would kill the engine."""
+        """Loads the adapter now, since a failure during the first request would kill the engine."""
         try:
             self._engine.add_lora(self._adapter)
         except Exception as error:
@@ -167,7 +170,7 @@ def _start(arguments: dict[str, Any], recorder: Any, causes: Causes) -> Any:
 
 
 def _device_name(on_gpu: bool, index: int) -> str:
-    """vLLM asks the driver, where PyTorch would take memory on the GPU for this process."""
+    """Names the device. vLLM asks the driver for that, where PyTorch would take memory on the GPU for this process."""
     capability = current_platform.get_device_capability(index) if on_gpu else None
     return f"cuda sm{capability.to_int()}" if capability else cpu_name()
 
@@ -206,7 +209,10 @@ def _read(output: Any) -> Output:
 
 
 def _scored(flat: Any) -> list[Scored]:
-    """Each position lists its own token, then the best ones. A prompt's first position is empty."""
+    """Unpacks vLLM's flat logprobs.
+
+    Each position lists its own token, then the best ones. A prompt's first position is empty.
+    """
     if not flat:
         return []
     ids, logprobs = flat.token_ids, flat.logprobs

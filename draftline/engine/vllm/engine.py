@@ -16,13 +16,13 @@ from draftline.devices import cpu_threads, gpu_index
 from draftline.engine.checks import RequestChecker
 from draftline.engine.vllm.arguments import default_environment, engine_arguments
 from draftline.engine.vllm.checks import decoding_gaps, image_gaps
-from draftline.engine.vllm.rows import Guide, Output, SampledTrack, Track, Tracks
 from draftline.engine.vllm.sampling import constraint_of
+from draftline.engine.vllm.tracks import Guide, Output, SampledTrack, Track, Tracks
 from draftline.errors import DraftlineError, RowError, invalid_row
 from draftline.models.checkpoint import Checkpoint
 
 
-def turn_to_start(settings: EngineSettings) -> AbstractContextManager[Any]:
+def startup_lock(settings: EngineSettings) -> AbstractContextManager[Any]:
     """Makes the engines that share a GPU start one at a time.
 
     vLLM sizes its cache by how much the GPU's free memory falls while it loads, so it would count a neighbour's too.
@@ -56,7 +56,7 @@ class VllmEngine:
             self._tower_failure = invalid_row(
                 "images need the vision tower; remove engine.vllm_args.language_model_only"
             )
-        with turn_to_start(settings):
+        with startup_lock(settings):
             self._start(arguments)
             self._warm_up()
 
@@ -148,7 +148,7 @@ class VllmEngine:
         if any(request.images for request in held):
             counters, same = self._client.counters, self._arguments | {"max_model_len": self._client.max_length}
             self._client.close()
-            with turn_to_start(self._settings):
+            with startup_lock(self._settings):
                 try:
                     self._start(same | {"language_model_only": False})
                 except DraftlineError as error:
@@ -163,7 +163,10 @@ class VllmEngine:
         return updates
 
     def _warm_up(self) -> None:
-        """vLLM compiles its logprob code on first use, for one row and again for several. That belongs to loading."""
+        """Runs two short rows, so that vLLM compiles its logprob code while loading.
+
+        It does so on first use, for one row and again for several.
+        """
         for tokens in (2, 4):
             self.add(Request("", [0], DecodingConfig(max_tokens=tokens, temperature=0, ignore_eos=True)))
         while self.busy:

@@ -30,7 +30,7 @@ class Submission:
 def to_sample(
     request: Request, index: int, *, max_tokens: int, eos_token_ids: frozenset[int], constraint: dict[str, Any] | None
 ) -> Submission:
-    """Each of a row's n samples is a request of its own, so that it has its own seed and can be stopped alone."""
+    """Makes the vLLM request for one sample. Each has its own, so that it has its own seed and can be stopped alone."""
     decoding = request.decoding
     scores_prompt = decoding.prompt_logprobs and index == request.sample_indices[0]
     sampling = {key: getattr(decoding, key) for key in _RESHAPING} | {
@@ -58,7 +58,11 @@ def to_score(tokens: list[int], top_logprobs: int, images: tuple[PromptImage, ..
 
 
 def knows_sampling_logprobs(decoding: DecodingConfig) -> bool:
-    """vLLM reports one distribution, and we ask for the model's own. The sampled one is known only in two cases."""
+    """Whether the distribution that a token was drawn from is known.
+
+    vLLM reports one distribution, and we ask for the model's own. So this holds only if a row is greedy, or nothing
+    reshapes its distribution.
+    """
     reshaped = any(getattr(decoding, key) != getattr(_PLAIN, key) for key in _UNSEEN)
     return decoding.temperature == 0 or not (reshaped or decoding.constrained)
 

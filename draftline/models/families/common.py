@@ -64,7 +64,10 @@ def window(config: Config, layer_type: str) -> int | None:
 
 
 def rope(config: Config, layer_type: str | None = None, *, partial: bool = False) -> Rope:
-    """`layer_type` is for configs with a RoPE for each. `partial` says that the family may turn only part of a head."""
+    """Reads a config's rotary embedding.
+
+    `layer_type` is for configs with a RoPE for each. `partial` says that the family may turn only part of a head.
+    """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters

@@ -35,7 +35,7 @@ def gemma3(config: Config) -> Architecture:
 
 
 def gemma4(config: Config) -> Architecture:
-    """Also `gemma4_unified`, whose text model is the same but has no key for experts."""
+    """Reads Gemma 4, and `gemma4_unified`, whose text model is the same but has no key for experts."""
     refuse_options(config, "hidden_size_per_layer_input", "num_kv_shared_layers")
     if config.use_bidirectional_attention == "all":
         raise unsupported("use_bidirectional_attention: all")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass
 class SequenceImages:
-    """All positions here count a sequence's tokens from its start."""
+    """One sequence's images in a pass. All positions here count a sequence's tokens from its start."""
 
     axes: NDArray[np.int32] | None
     """[tokens up to the last image's end, 3]: the rotary positions, for a model that has three. See `three_axes`."""

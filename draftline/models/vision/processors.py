@@ -72,7 +72,7 @@ class ImageProcessor(ABC):
 
     @abstractmethod
     def layout(self, width: int, height: int) -> ImageLayout:
-        """Raises `RowError` for a shape that the model cannot take."""
+        """The tokens and grid for an image of this size. Raises `RowError` for a shape that the model cannot take."""
 
     @abstractmethod
     def _tower_inputs(self, picture: Any) -> tuple[Any, tuple[int, int]]:
@@ -178,7 +178,10 @@ PROCESSORS: dict[str, type[ImageProcessor]] = {
 
 
 def image_processor(checkpoint: Checkpoint) -> ImageProcessor | None:
-    """None for any other family. vLLM then puts the image's tokens in the marker's place itself."""
+    """Makes the processor for a family that the native engine reads.
+
+    For any other it returns None, and vLLM puts the image's tokens in the marker's place itself.
+    """
     kind = PROCESSORS.get(checkpoint.config.get("model_type", "")) if can_see(checkpoint) else None
     return kind(checkpoint) if kind else None
 

@@ -47,7 +47,7 @@ class Tower(ABC):
     def _forward(self, pixels: Tensor, grid: tuple[int, int]) -> Tensor: ...
 
     def _loaded(self, module: nn.Module, prefix: str) -> nn.Module:
-        """`module` with the tensors below `prefix`. Its matrices are never quantised to int8."""
+        """Loads the tensors below `prefix` into `module`. Its matrices are never quantised to int8."""
         kernels = self._kernels
 
         def stored(name: str, like: Tensor) -> Tensor:

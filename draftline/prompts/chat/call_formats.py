@@ -41,7 +41,7 @@ class CallLayout:
     """What opens an answer that is no call."""
 
     def write(self, calls: Sequence[ToolCall]) -> str:
-        """`calls` as the model would write them."""
+        """Writes `calls` as the model would."""
         written = (self.head.replace(NAME, escaped(call["name"])) + call["arguments"] + self.tail for call in calls)
         return "".join([*self.markers[:1], self.start, (self.separator or "\n").join(written), self.end])
 
@@ -62,7 +62,7 @@ class CallFormat:
 
     @classmethod
     def of_field(cls, field: Mapping[str, Any]) -> "CallFormat":
-        """From the `tool_calls` field of a response template."""
+        """Reads the format from the `tool_calls` field of a response template."""
         return cls(dict(field), template_calls(field), shows_end=field.get("content") == "json")
 
 
@@ -76,7 +76,10 @@ def _any_of(*markers: str) -> str:
 
 
 def _region(markers: Sequence[str], first: str, close: str = "") -> Field:
-    """A marker opens calls only before the pattern `first`, so that one named in prose swallows no later call."""
+    """Describes the region that `markers` open.
+
+    They count only before the pattern `first`, so that a marker named in prose swallows no later call.
+    """
     return {"open_pattern": rf"{_any_of(*markers)}(?=\s*{first})"} | ({"close": close} if close else {})
 
 

@@ -25,7 +25,10 @@ _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", 
 
 
 def json_calls(before: str) -> Reader:
-    """For `{"name": ..., "arguments": ...}`, alone or in lists. The pattern `before` may precede each."""
+    """Makes a reader for `{"name": ..., "arguments": ...}`, alone or in lists.
+
+    The pattern `before` may precede each.
+    """
     gap = re.compile(rf"\s*(?:{before})?\s*")
 
     def step(text: str, start: int, schemas: Schemas) -> tuple[list[Any], int]:
@@ -36,7 +39,7 @@ def json_calls(before: str) -> Reader:
 
 
 def named_json_calls(head: str) -> Reader:
-    """For a pattern with the group `name`, followed by the arguments as JSON."""
+    """Makes a reader for a pattern with the group `name`, followed by the arguments as JSON."""
     pattern = re.compile(rf"\s*{head}\s*")
 
     def step(text: str, start: int, schemas: Schemas) -> tuple[list[Any], int]:
@@ -48,7 +51,7 @@ def named_json_calls(head: str) -> Reader:
 
 
 def tagged_calls(head: str, argument: str, tail: str) -> Reader:
-    """For a pattern with the group `name`, then one with `key` and `value` for each argument, then `tail`."""
+    """Makes a reader for `head` with the group `name`, an `argument` with `key` and `value` for each, and `tail`."""
     opening, pair, closing = (re.compile(rf"\s*{pattern}", re.DOTALL) for pattern in (head, argument, tail))
 
     def step(text: str, start: int, schemas: Schemas) -> tuple[list[Any], int]:
@@ -63,7 +66,7 @@ def tagged_calls(head: str, argument: str, tail: str) -> Reader:
 
 
 def template_calls(field: Mapping[str, Any]) -> Reader:
-    """For a field of one of transformers' response templates."""
+    """Makes a reader for a field of one of transformers' response templates."""
     template = {"start_anchor_pattern": r"\A", "fields": {"calls": {**field, "repeats": False}}}
 
     def step(text: str, start: int, schemas: Schemas) -> tuple[list[Any], int]:
@@ -77,7 +80,7 @@ def template_calls(field: Mapping[str, Any]) -> Reader:
 
 
 def either(first: Reader, second: Reader) -> Reader:
-    """For a family that has two forms behind one marker."""
+    """Makes a reader for a family that has two forms behind one marker."""
 
     def read(text: str, schemas: Schemas) -> tuple[list[ToolCall], str]:
         calls, rest = first(text, schemas)
@@ -134,7 +137,7 @@ def _typed(text: str, key: str, parameters: Any) -> Any:
 
 
 def _literal(text: str) -> Any:
-    """`text` as JSON, or as Python prints a value, which is how some templates write `True`, `None` and lists."""
+    """Parses `text` as JSON, or else as Python, which is how some templates write `True`, `None` and lists."""
     with contextlib.suppress(ValueError):
         return json.loads(text)
     with contextlib.suppress(ValueError, SyntaxError, MemoryError):

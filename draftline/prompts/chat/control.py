@@ -27,7 +27,7 @@ class ControlTokens:
         self._placeholder = re.compile(rf"{self._secret}x(\d+)x")
 
     def hide(self, value: Any) -> Any:
-        """`value` with a placeholder for each control token in its text."""
+        """Returns `value` with a placeholder for each control token in its text."""
         if isinstance(value, str):
             return self._spelled.sub(lambda match: f"{self._secret}x{self._numbers[match[0]]}x", value)
         if isinstance(value, Mapping):
@@ -48,7 +48,10 @@ class ControlTokens:
 
     @cached_property
     def _renamed(self) -> Tokenizer:
-        """Renamed in the model's vocabulary too, so that ids stay and no merge can rebuild a control token."""
+        """A copy of the tokenizer whose control tokens have secret names.
+
+        They are renamed in the model's vocabulary too, so that ids stay and no merge can rebuild a control token.
+        """
         rename = self._secret_name
         spec = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for added in spec["added_tokens"]:

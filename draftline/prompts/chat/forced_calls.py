@@ -17,8 +17,8 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 _MARKER = re.compile(r"(<[^<>]+>|\[[A-Z_]+\])")
 
 
-def forcing_call(decoding: DecodingConfig, options: ChatOptions, reply_format: ReplyFormat) -> DecodingConfig:
-    """`decoding`, under which the answer can only be calls whose arguments fit their tools. Raises `RowError`."""
+def with_forced_call(decoding: DecodingConfig, options: ChatOptions, reply_format: ReplyFormat) -> DecodingConfig:
+    """Adds a grammar under which the reply can only be calls whose arguments fit their tools. Raises `RowError`."""
     named = options.tool_choice["name"] if isinstance(options.tool_choice, Mapping) else None
     tools = [tool for tool in map(definition, options.tools) if named in (None, tool["name"])]
     lark = _Lark(reply_format)
@@ -33,8 +33,8 @@ def is_strict(tool: Mapping[str, Any]) -> bool:
     return definition(tool).get("strict") is True
 
 
-def holding_calls(decoding: DecodingConfig, options: ChatOptions, reply_format: ReplyFormat) -> DecodingConfig:
-    """`decoding`, under which the model chooses whether to answer or to call. Raises `RowError`.
+def with_optional_calls(decoding: DecodingConfig, options: ChatOptions, reply_format: ReplyFormat) -> DecodingConfig:
+    """Adds a grammar under which the model chooses whether to answer or to call. Raises `RowError`.
 
     A call must fit its tool if that is strict, and an answer must fit the row's constraint if there is one.
     """
@@ -64,7 +64,7 @@ class _Lark:
         self._tokens = {name: token for token, name in Spelling.of(reply_format.tokenizer).added.items()}
 
     def literal(self, text: str, name: str = "") -> str:
-        """`text`, with each marker that is one token as that token. A tool's `name` is always ordinary text."""
+        """Writes `text`, with each marker that is one token as that token. A tool's `name` is always ordinary text."""
         pieces, pending = [], ""
         for piece in _MARKER.split(text):
             if piece in self._tokens and _MARKER.fullmatch(piece):

@@ -24,7 +24,10 @@ class ImageTokens:
             raise invalid_row(f"the prompt has an image, but {self._checkpoint.model.name} takes only text", "image")
 
     def expand(self, tokens: list[int], images: Sequence[Image]) -> tuple[list[int], tuple[PromptImage, ...]]:
-        """`tokens` with each image's own in place of its marker, and where they lie. Raises `RowError`."""
+        """Puts each image's tokens in place of its marker.
+
+        Returns all tokens, and where the images lie. Raises `RowError`.
+        """
         try:
             marker, processor = marker_token(self._checkpoint), self._processor
         except RefusedError as error:

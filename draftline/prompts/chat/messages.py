@@ -1,13 +1,14 @@
 """Messages as datasets and clients write them, in the form that chat templates read."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from draftline.errors import invalid_row, shortened
 from draftline.images import Image
 from draftline.prompts.chat.options import definition, within_limit
 from draftline.prompts.image_sources import IMAGE_PARTS, ImageReader, is_image_part, with_image_parts
+from draftline.prompts.shapes import plain
 
 Message = dict[str, Any]
 """Once cleaned, its `content` is text, unless it has an image: then it is a list of `text` and `image` parts."""
@@ -64,13 +65,6 @@ def as_openai(messages: list[Message]) -> list[Message]:
     return [{**each, "content": list(map(sent, parts_of(each)))} if images_in([each]) else each for each in messages]
 
 
-def plain(value: Any) -> Any:
-    """Arrays, tensors and tuples as lists."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | list) else value
-
-
 def _clean(number: int, message: Any) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise invalid_row(f"message {number} has no role", "messages")
@@ -120,7 +114,10 @@ def _read_part(number: int, part: Any, role: str) -> tuple[str, Any]:
 
 
 def _tool_calls(number: int, given: Any) -> list[dict[str, Any]]:
-    """OpenAI writes arguments as JSON text. Templates take them parsed, and would quote the text again."""
+    """Returns a message's calls with their arguments parsed.
+
+    OpenAI writes arguments as JSON text, which a template would quote again.
+    """
     calls = _from_json(number, "tool_calls", plain(given), empty=[])
     if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
         raise invalid_row(f"message {number}: tool_calls must be a list of calls", "messages")

@@ -52,7 +52,7 @@ class ChatOptions:
 
     @property
     def shown_tools(self) -> list[dict[str, Any]] | None:
-        """A model that may call no tool is told of none."""
+        """The tools that the prompt shows. A model that may call no tool is told of none."""
         return self.tools if self.tools and self.choice != "none" else None
 
     def continues(self, messages: list[dict[str, Any]]) -> bool:

@@ -38,7 +38,7 @@ class Reasoning:
         return not self._off or prompt != self._sample(off, messages)
 
     def with_effort(self, options: ChatOptions) -> ChatOptions:
-        """`options` with OpenAI's `reasoning_effort` as the arguments that this template reads. Raises `RowError`."""
+        """Turns OpenAI's `reasoning_effort` into the arguments that this template reads. Raises `RowError`."""
         if (effort := options.reasoning_effort) is None:
             return options
         arguments: dict[str, object] = {name: _SWITCHES[name][effort == "none"] for name in self._off}

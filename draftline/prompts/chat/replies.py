@@ -33,7 +33,7 @@ class ReplyParts:
 
 
 class ReplyParser:
-    """Parsing takes milliseconds for each reply, so keep it off the engine's thread."""
+    """Splits a model's replies into their parts. That takes milliseconds each, so keep it off the engine's thread."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -42,19 +42,19 @@ class ReplyParser:
         """The engine's result with its chat columns. Any that a stored candidate already has are worked out again."""
         if result.error_code:
             return result
-        rules = self._rules(request)
+        plan = self._plan_for(request)
         return _replace(
             result,
-            candidates=[_with_parts(candidate, rules) for candidate in result.candidates],
+            candidates=[_with_parts(candidate, plan) for candidate in result.candidates],
             prompt_messages=request.prompt_messages,
             prompt_options=request.prompt_options,
             notes=request.notes,
         )
 
     def stream(self, request: Request) -> "ReplyStream | None":
-        """For one candidate of `request`. None where the text is all content."""
-        rules = self._rules(request)
-        return ReplyStream(rules) if rules else None
+        """Starts parsing one candidate of `request`. Returns None where the text is all content."""
+        plan = self._plan_for(request)
+        return ReplyStream(plan) if plan else None
 
     @cached_property
     def _format(self) -> ReplyFormat:
@@ -64,7 +64,7 @@ class ReplyParser:
     def _delimiters(self) -> frozenset[int]:
         return self._format.special_delimiters()
 
-    def _rules(self, request: Request) -> "_Rules | None":
+    def _plan_for(self, request: Request) -> "_ParsePlan | None":
         form, decoding, conversation = self._format, request.decoding, request.conversation
         tools, choice = (conversation.tools, conversation.tool_choice) if conversation else (None, "auto")
         if decoding.strategy == "score":
@@ -93,11 +93,11 @@ class ReplyParser:
             regions["tool_calls"] = _as_call_text(calls.region)
         schemas = {tool["name"]: tool.get("parameters") for tool in map(definition, tools or [])}
         stops = Stops(request, self._checkpoint, keep=self._delimiters)
-        return _Rules({**anchor, "fields": regions}, prefix, calls, schemas, stops, exact)
+        return _ParsePlan({**anchor, "fields": regions}, prefix, calls, schemas, stops, exact)
 
 
 @dataclass(frozen=True)
-class _Rules:
+class _ParsePlan:
     template: dict[str, Any]
     """Finds the regions, each as text. transformers' parser would raise on a bad call, and lose the rest."""
     prefix: str
@@ -111,25 +111,25 @@ class _Rules:
 class ReplyStream:
     """One candidate's parts, as its tokens come. A tool call comes whole, once it is known to be well formed."""
 
-    def __init__(self, rules: _Rules) -> None:
+    def __init__(self, plan: _ParsePlan) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._rules = rules
-        self._parser = ResponseParser(rules.template, prefix=rules.prefix)
-        self._text_stream = TextStream(rules.stops)
+        self._plan = plan
+        self._parser = ResponseParser(plan.template, prefix=plan.prefix)
+        self._text_stream = TextStream(plan.stops)
         self._tokens: list[int] = []
         self._raw = ""
         self._content_closed = False
         self._reasoning = _Joiner("\n\n", leading=r"\s+", after_marker=True)
-        markup = r"[\r\n]+" if rules.exact else r"\s*\n|\s+"  # an answer's first indent is its own
+        markup = r"[\r\n]+" if plan.exact else r"\s*\n|\s+"  # an answer's first indent is its own
         # The parser may have held back space that ends the prefix, and will give it as content.
-        self._content = _Joiner("\n", leading=markup, after_marker=rules.prefix[-1:].isspace())
+        self._content = _Joiner("\n", leading=markup, after_marker=plan.prefix[-1:].isspace())
 
     def push(self, tokens: Sequence[int], finish_reason: str | None = None) -> ReplyParts:
         """What these next tokens add. `finish_reason` comes with the last."""
         self._tokens += tokens
         stream = self._text_stream
-        text = stream.finish(self._rules.stops.text(self._tokens)) if finish_reason else stream.push(tokens)
+        text = stream.finish(self._plan.stops.text(self._tokens)) if finish_reason else stream.push(tokens)
         self._raw += text
         parts = ReplyParts()
         self._take(self._parser.feed(text), parts)
@@ -155,8 +155,11 @@ class ReplyStream:
             self._content_closed = (name, kind) == ("content", "region_close")
 
     def _take_call(self, written: str, parts: ReplyParts, finish_reason: str | None) -> None:
-        """A call that is malformed or cut off stays in the content, as it was written."""
-        form, schemas = self._rules.calls, self._rules.schemas
+        """Adds the calls in `written` to `parts`.
+
+        A call that is malformed or cut off stays in the content, as it was written.
+        """
+        form, schemas = self._plan.calls, self._plan.schemas
         assert form
         closed = finish_reason is None or not self._raw.endswith(written)
         unbounded = not form.region.keys() & {"close", "close_pattern"} and finish_reason == "stop"
@@ -164,7 +167,7 @@ class ReplyStream:
         # What follows calls that no marker has closed is the answer. Inside their markers it is a fault.
         if (rest.strip() and (closed or form.bare)) or (form.bare and any(c["name"] not in schemas for c in calls)):
             calls = []
-        if calls and not (self._rules.exact and self._content.started):  # a grammar's answer may quote a call
+        if calls and not (self._plan.exact and self._content.started):  # a grammar's answer may quote a call
             parts.tool_calls += calls
             self._content.marker()
             parts.content += self._content.add(rest)
@@ -209,16 +212,19 @@ def holds_broken_call(calls: CallFormat | None, content: str) -> bool:
     return stands_alone or regex.search(_opening(calls.region), content, regex.DOTALL) is not None
 
 
-def _with_parts(candidate: Candidate, rules: _Rules | None) -> Candidate:
-    if rules is None:
+def _with_parts(candidate: Candidate, plan: _ParsePlan | None) -> Candidate:
+    if plan is None:
         return _replace(candidate, reasoning=None, content=candidate.text, tool_calls=None)
-    parts = ReplyStream(rules).push(candidate.token_ids, candidate.finish_reason)
+    parts = ReplyStream(plan).push(candidate.token_ids, candidate.finish_reason)
     reasoning, calls = parts.reasoning or None, parts.tool_calls or None
     return _replace(candidate, reasoning=reasoning, content=parts.content, tool_calls=calls)
 
 
 def _replace(value: _T, **changes: Any) -> _T:
-    """`dataclasses.replace` would read the top tokens, which turns their arrays into lists."""
+    """Copies a dataclass with changes.
+
+    `dataclasses.replace` would read the top tokens, which turns their arrays into lists.
+    """
     return type(value)(**vars(value) | changes)
 
 

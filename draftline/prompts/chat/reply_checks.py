@@ -15,7 +15,7 @@ from draftline.configs import DecodingConfig
 from draftline.decoding.types import Conversation, Request, ToolCall
 from draftline.errors import RefusedError, invalid_row, shortened
 from draftline.models.checkpoint import Checkpoint
-from draftline.prompts.chat.forced_calls import forcing_call, holding_calls, is_strict
+from draftline.prompts.chat.forced_calls import is_strict, with_forced_call, with_optional_calls
 from draftline.prompts.chat.formats import REASONING_KEYS, ReplyFormat
 from draftline.prompts.chat.options import ChatOptions
 from draftline.prompts.chat.replies import ReplyParser, ReplyParts
@@ -39,7 +39,7 @@ _SHIP_A_TEMPLATE = "or describe the format in a response_template in its tokeniz
 
 
 class ReplyChecks:
-    """For a model that has a chat template. Each sample is parsed once, when it is first needed."""
+    """Checks that the replies of a model with a chat template can be read. Each sample is parsed once."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -54,7 +54,7 @@ class ReplyChecks:
     def decoding_for(self, decoding: DecodingConfig, options: ChatOptions) -> DecodingConfig:
         """A conversation's settings, with the grammar that its tools need. Raises `RowError`."""
         if options.choice == "forced":
-            return forcing_call(decoding, options, self._format)
+            return with_forced_call(decoding, options, self._format)
         if decoding.strategy == "score":
             return decoding
         if problem := self._reasoning_problem:
@@ -70,7 +70,7 @@ class ReplyChecks:
                 constraint,
             )
         needs_grammar = constraint or any(map(is_strict, options.tools))
-        return holding_calls(decoding, options, self._format) if needs_grammar else decoding
+        return with_optional_calls(decoding, options, self._format) if needs_grammar else decoding
 
     @cached_property
     def _format(self) -> ReplyFormat:
@@ -133,7 +133,7 @@ class ReplyChecks:
 
 
 def _split(prompt: str, whole: str) -> tuple[str, str]:
-    """`whole`, cut where the model would begin to write. A template may open a new turn otherwise than a past one."""
+    """Cuts `whole` where the model would begin to write. A template may open a new turn otherwise than a past one."""
     question = _QUESTION["content"]
     before, found, after = whole.partition(question)
     shared = os.path.commonprefix([prompt.partition(question)[2], after])  # noqa: RUF071 (these are no paths)

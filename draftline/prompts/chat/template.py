@@ -88,7 +88,7 @@ class ChatTemplate:
         return self._control.encode(text) if quotes_tokens else encode_text(self.tokenizer, text)
 
     def _as_read(self, message: Message) -> Message:
-        """A template is told where an image goes, and is not given the image."""
+        """Returns a message as the template reads it, which is with each image's place but without the image."""
         if not isinstance(message.get("content"), list) and not self._needs_parts:
             return message
         return {**message, "content": [{"type": "image"} if "image" in part else part for part in parts_of(message)]}
@@ -97,7 +97,8 @@ class ChatTemplate:
         """Joins neighbouring text parts that spell a control token together, so that it is hidden like any other."""
         if not isinstance(message.get("content"), list):
             return message
-        hide, parts = self._control.hide, []
+        hide = self._control.hide
+        parts: list[dict[str, Any]] = []
         for is_text, group in itertools.groupby(message["content"], key=lambda part: "text" in part):
             run = list(group)
             texts = [part["text"] for part in run] if is_text else []

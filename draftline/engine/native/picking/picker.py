@@ -83,8 +83,10 @@ class Picker:
                 _record(*answer)
 
     def _evaluate(self, logits: Tensor, queries: list[Query]) -> list[Tensor]:
-        """For queries of one kind: tokens, their own and their processed log-probabilities, each [R, width];
-        then, if any wants them, the model's best tokens and their log-probabilities.
+        """Answers queries of one kind.
+
+        Returns their tokens, and those tokens' own and processed log-probabilities, each [R, width]. If any query wants
+        them, the model's best tokens and their log-probabilities follow.
         """
         normaliser = self._sampler.log_normaliser(logits)[:, None]
         kind, processed = queries[0].kind, any(map(has_processors, queries))
@@ -109,7 +111,7 @@ class Picker:
 
 
 def sampling_params(decodings: list[DecodingConfig], keys: list[int], positions: list[int]) -> sampler.SamplingParams:
-    """For rows with these settings and noise keys, at `positions` that count generated tokens from 0."""
+    """Gathers the settings and noise of rows with these keys, at `positions` that count generated tokens from 0."""
     settings = np.array([(d.temperature, d.top_k, d.top_p, d.min_p) for d in decodings], np.float64).T.copy()
     return sampler.SamplingParams._make([*settings, streams(keys, positions)])
 
