@@ -59,6 +59,17 @@ def test_the_index_finds_the_longest_repeated_suffix(tokens, stride):
         assert length == 0 or (source < end and seen[source - length : source] == seen[-length:])
 
 
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.lists(st.integers(0, 3), max_size=8))
+def test_the_index_follows_a_match_through_drafts(tokens, drafts):
+    index, known, whole = SuffixIndex(), bytes(tokens), bytes(tokens + drafts)
+    index.longest_match(array("i", tokens))
+    length, source = index.match_after(drafts)
+    earlier = known if drafts else known[:-1]
+    assert length == max(size for size in range(len(whole)) if whole[len(whole) - size :] in earlier)
+    assert length == 0 or (source < len(whole) and known[source - length : source] == whole[-length:])
+
+
 @pytest.mark.parametrize("pages", [5, 200])
 @pytest.mark.parametrize(
     ("architecture", "method", "adaptive"),
@@ -94,6 +105,7 @@ def engine_with_scripted_head(folder, monkeypatch, script, token_ids=None, **spe
         return logits if token_ids is None else logits[:, head.draft_token_ids], inputs
 
     monkeypatch.setattr(head, "draft", draft)
+    monkeypatch.setattr(head, "draft_temperature", 1.0)
     monkeypatch.setattr(head, "draft_token_ids", token_ids and torch.tensor(token_ids, device=parts.runner.device))
     engine = NativeEngine(parts)
     return engine
@@ -101,7 +113,6 @@ def engine_with_scripted_head(folder, monkeypatch, script, token_ids=None, **spe
 
 def test_a_perfect_head_is_always_right_on_sampled_rows(tiny, monkeypatch):
     folder, banned = tiny("qwen3_5"), dict.fromkeys(range(3), -100)  # the head lacks these three tokens
-    monkeypatch.setattr("draftline.engine.native.drafters.mtp._DRAFT_TEMPERATURE", 1.0)
     engine = engine_with_scripted_head(
         folder, monkeypatch, lambda tokens: reference_logprobs(folder, tokens)[-1], range(3, VOCAB)
     )
@@ -111,6 +122,30 @@ def test_a_perfect_head_is_always_right_on_sampled_rows(tiny, monkeypatch):
     run(engine, *requests)
     stats = engine.stats()
     assert stats["accepted_tokens"] == stats["drafted_tokens"] >= 32
+
+
+@pytest.mark.parametrize("knows", ["nothing", "everything"])
+def test_a_chain_learns_whether_to_trust_the_head_or_lookup(tiny, monkeypatch, knows):
+    """The text is random over three tokens, so lookup is mostly wrong, or else a cycle that the head cannot see."""
+    rng = random.Random(0)
+    text = [0, 1, 2, *(rng.choices(range(3), k=130) if knows == "everything" else [0, 1, 2] * 44)]
+
+    def peak(token, height):
+        return height * (torch.arange(VOCAB) == token)
+
+    def script(tokens):  # the wrong head is sure of itself, and the right one is not
+        return peak(text[len(tokens)], 1.0) if knows == "everything" else peak(9, 20.0)
+
+    engine = engine_with_scripted_head(tiny("qwen3_5"), monkeypatch, script, method="auto")
+    row = request(text[:3], temperature=0, max_tokens=120)
+    monkeypatch.setattr(
+        "draftline.engine.native.picking.picker.apply_processors",
+        lambda scores, queries: scores.add_(torch.stack([peak(text[q.position + 1], 1e4) for q in queries])),
+    )
+    monkeypatch.setattr("draftline.engine.native.picking.picker.has_processors", bool)
+    results = [run(engine, replace(row))[0] for _ in range(2)]
+    assert results[1].candidates[0].token_ids == text[3:123]
+    assert results[1].accepted_tokens > 0.8 * results[1].drafted_tokens
 
 
 @pytest.mark.parametrize("max_tokens", [5, 20])

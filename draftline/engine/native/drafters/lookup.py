@@ -1,6 +1,7 @@
 """Prompt lookup: what followed the longest earlier occurrence of a sequence's suffix."""
 
 from array import array
+from bisect import bisect_right
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,15 @@ Table = NDArray[np.int32]
 # A state's columns, and an edge's. Each state's edges are a linked list.
 _LENGTH, _LINK, _END, _FIRST_EDGE = range(4)
 _TOKEN, _TARGET, _NEXT_EDGE = range(3)
+
+# Acceptance is tracked by the match's length: where each class begins, and its prior.
+_MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)
+MATCH_PRIORS = (0.2, 0.35, 0.45, 0.55, 0.7, 0.8, 0.88, 0.94)
+
+
+def match_class(length: int) -> int:
+    """The place in `MATCH_PRIORS` of a match of one token or more."""
+    return bisect_right(_MATCH_LENGTHS, length) - 1
 
 
 class SuffixIndex:
@@ -29,6 +39,10 @@ class SuffixIndex:
             self._states = np.resize(self._states, (2 * capacity, 4))
             self._edges = np.resize(self._edges, (3 * capacity, 3))
         return _read(np.frombuffer(tokens, np.int32), self._states, self._edges, self._cursor)
+
+    def match_after(self, drafts: list[int]) -> tuple[int, int]:
+        """As `longest_match`, if `drafts` followed the tokens that it last read. The drafts are not indexed."""
+        return _walk(np.array(drafts, np.int32), self._states, self._edges, self._cursor[0])
 
 
 @kernel()
@@ -87,3 +101,17 @@ def _read(tokens: Table, states: Table, edges: Table, cursor: NDArray[np.int64])
     cursor[0], cursor[1], cursor[2], cursor[3] = whole, state_count, edge_count, len(tokens)
     match = states[whole, _LINK]
     return states[match, _LENGTH], states[match, _END]
+
+
+@kernel()
+def _walk(drafts: Table, states: Table, edges: Table, whole: int) -> tuple[int, int]:
+    state = np.int64(states[whole, _LINK])
+    length = np.int64(states[state, _LENGTH])
+    for token in drafts:
+        while state > 0 and _find_edge(states, edges, state, token) < 0:  # shorten the match until it can go on
+            state = states[state, _LINK]
+            length = states[state, _LENGTH]
+        edge = _find_edge(states, edges, state, token)
+        if edge >= 0:
+            state, length = edges[edge, _TARGET], length + 1
+    return length, states[state, _END]

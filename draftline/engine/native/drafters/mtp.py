@@ -11,15 +11,12 @@ import torch
 from torch import Tensor
 
 from draftline.devices import upload
+from draftline.engine.native.drafters.choice import DraftChooser
 from draftline.engine.native.drafters.economics import Rate, StepCost
 from draftline.engine.native.drafters.proposal import Proposal
 from draftline.engine.native.picking.picker import sampler_for, sampling_params
 from draftline.models.batch import Span
 from draftline.models.runner import ModelRunner
-
-_BINS = 10
-_DRAFT_TEMPERATURE = 0.9
-"""As a share of the row's. A head hedges between the model's likely distributions, so it is flatter than each."""
 
 
 class MtpDrafter:
@@ -28,8 +25,9 @@ class MtpDrafter:
         self._runner, self._cost, self._token_ids = runner, cost, runner.head.draft_token_ids
         self._vocab_size = runner.decoder.architecture.vocab_size
         self._sampler = sampler_for(runner.device)
-        # Acceptance by the head's own confidence, and on average. Sampled rows accept less, so they are kept apart.
-        self._rates = {greedy: [Rate((bin + 0.5) / _BINS) for bin in range(_BINS)] for greedy in (False, True)}
+        # Sampled rows accept less than greedy ones, so their rates are kept apart.
+        self._choosers = {greedy: DraftChooser() for greedy in (False, True)}
+        self._temperature = runner.head.draft_temperature
         self.typical = {greedy: Rate(0.6, memory=64) for greedy in (False, True)}
         self.relative_cost = Rate(0.05, memory=32)
         """One link of a chain, as a share of a backbone step over the same rows."""
@@ -42,10 +40,10 @@ class MtpDrafter:
             started = time.perf_counter()
             logits, inputs = self._runner.draft([rows[proposal] for proposal in proposals], inputs, depth)
             for proposal, (token, confidence) in zip(proposals, self._sample(logits, proposals), strict=True):
-                rate = self._rates[proposal.greedy][min(int(confidence * _BINS), _BINS - 1)]
-                proposal.append(token, rate)
-                self.typical[proposal.greedy].observe(rate.value)
-                rows[proposal] = rows[proposal]._replace(tokens=[token], start=rows[proposal].start + 1)
+                span = rows[proposal]
+                self._choosers[proposal.greedy].extend(proposal, token, confidence)
+                self.typical[proposal.greedy].observe(proposal.contenders[-1][0].rate.value)
+                rows[proposal] = span._replace(tokens=proposal.tokens[-1:], start=span.start + 1)
             self.relative_cost.observe(min(1, (time.perf_counter() - started) / float(self._cost(len(proposals)))))
             kept = [row for row, proposal in enumerate(proposals) if goes_on(proposal)]
             proposals = [proposals[row] for row in kept]
@@ -62,7 +60,7 @@ class MtpDrafter:
             [proposal.key for proposal in proposals],
             [proposal.position + len(proposal.tokens) - proposal.sequence.prompt_length for proposal in proposals],
         )
-        params = params._replace(temperature=params.temperature * _DRAFT_TEMPERATURE)
+        params = params._replace(temperature=params.temperature * self._temperature)
         tokens, confidences = self._sampler.draft(scores, params)
         drafted = torch.stack([tokens.double(), confidences.nan_to_num(posinf=0).double()], dim=1).tolist()
         return [(int(token), confidence) for token, confidence in drafted]

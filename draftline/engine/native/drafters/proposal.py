@@ -2,10 +2,18 @@
 
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from draftline.configs import DecodingConfig
 from draftline.decoding.sequence import Sequence
 from draftline.engine.native.drafters.economics import Rate
+from draftline.engine.native.drafters.lookup import SuffixIndex
+
+
+class Draft(NamedTuple):
+    token: int
+    rate: Rate
+    """The acceptance rate of drafts like it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -19,9 +27,11 @@ class Proposal:
     fixed: bool
     """Whether all drafts are verified, whatever they cost."""
     position: int
+    index: SuffixIndex | None = None
+    """The row's, if a chain of the head's may take drafts from lookup too."""
     tokens: list[int] = field(default_factory=list)
-    rates: list[Rate] = field(default_factory=list)
-    """For each draft, the acceptance rate of drafts like it."""
+    contenders: list[tuple[Draft, ...]] = field(default_factory=list)
+    """For each position, its draft and any rival that was passed over."""
     survival: list[float] = field(default_factory=list)
     """For each draft, the chance that it and all before it are accepted."""
 
@@ -33,14 +43,19 @@ class Proposal:
     def reach(self) -> float:
         return self.survival[-1] if self.survival else 1.0
 
-    def append(self, token: int, rate: Rate) -> None:
-        self.survival.append(self.reach * rate.value)
-        self.tokens.append(token)
-        self.rates.append(rate)
+    def token_at(self, position: int) -> int:
+        """Of the sequence, followed by the drafts."""
+        return self.sequence.tokens[position] if position < self.position else self.tokens[position - self.position]
+
+    def append(self, draft: Draft, rival: Draft | None = None) -> None:
+        self.survival.append(self.reach * draft.rate.value)
+        self.tokens.append(draft.token)
+        self.contenders.append((draft, rival) if rival else (draft,))
 
     def judge(self, actual: "array[int]") -> None:
         """Learn from the tokens that really came. This works for drafts that were never verified, too."""
-        for draft, rate, token in zip(self.tokens, self.rates, actual[self.position :], strict=False):
-            rate.observe(draft == token)
-            if draft != token:
+        for drafted, contenders, token in zip(self.tokens, self.contenders, actual[self.position :], strict=False):
+            for contender in contenders:
+                contender.rate.observe(contender.token == token)
+            if drafted != token:
                 break

@@ -4,7 +4,6 @@ It maximises expected accepted tokens - price * added seconds, where price is th
 Drafts are admitted in order of their chance of being accepted, for as long as that sum grows.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,14 +14,11 @@ from draftline.configs import SpeculationConfig
 from draftline.decoding.sequence import Sequence
 from draftline.decoding.strategies import Strategy
 from draftline.engine.native.drafters.economics import Rate, StepCost
-from draftline.engine.native.drafters.lookup import SuffixIndex
+from draftline.engine.native.drafters.lookup import MATCH_PRIORS, SuffixIndex, match_class
 from draftline.engine.native.drafters.mtp import MtpDrafter
-from draftline.engine.native.drafters.proposal import Proposal
+from draftline.engine.native.drafters.proposal import Draft, Proposal
 from draftline.models.batch import Span
 
-# Lookup's acceptance is tracked by the match's length: where each class begins, and its prior.
-_MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)
-_MATCH_PRIORS = (0.2, 0.35, 0.45, 0.55, 0.7, 0.8, 0.88, 0.94)
 _ADAPTIVE_DRAFTS, _FIXED_DRAFTS = 15, 4
 _HEAD_TRIAL_STEPS = 32  # a head that does not pay is still tried on one row this often, in case the text changes
 
@@ -51,7 +47,7 @@ class Speculator:
         """`cost` is None when speculation is off; a row may still ask for lookup by `prompt_lookup_num_tokens`."""
         self._config, self._cost, self._mtp = config, cost, mtp
         self._most = most_drafts(config)
-        self._lookup_rates = {greedy: [Rate(prior) for prior in _MATCH_PRIORS] for greedy in (False, True)}
+        self._lookup_rates = {greedy: [Rate(prior) for prior in MATCH_PRIORS] for greedy in (False, True)}
         self._histories: dict[Sequence, _History] = {}
         self._gain = Rate(1.0, memory=64)
         self._steps_without_head = _HEAD_TRIAL_STEPS
@@ -107,7 +103,7 @@ class Speculator:
         length, source = self._histories[proposal.sequence].index.longest_match(tokens)
         rates, period = self._lookup_rates[proposal.greedy], len(tokens) - source
         for ahead in range(proposal.room if length else 0):  # a copy that reaches the end goes round again
-            proposal.append(tokens[source + ahead % period], rates[bisect_right(_MATCH_LENGTHS, length + ahead) - 1])
+            proposal.append(Draft(tokens[source + ahead % period], rates[match_class(length + ahead)]))
             if proposal.reach < token_price and not proposal.fixed:
                 break
 
@@ -127,13 +123,16 @@ class Speculator:
         chains = {}
         self._steps_without_head += 1
         for lookup, row in list(opened.items()):
-            promising = lookup.tokens and lookup.survival[0] >= mtp.typical[lookup.greedy].value
+            # A chain takes lookup's drafts wherever they are likelier, so lookup alone can only save the links' time.
+            promising = not lookup.fixed and lookup.tokens and lookup.survival[0] >= mtp.typical[lookup.greedy].value
             if promising or row.strategy.decoding.prompt_lookup_num_tokens:
                 continue
             chain = Proposal(lookup.sequence, lookup.decoding, lookup.key, lookup.room, lookup.fixed, lookup.position)
             if goes_on(chain) or self._steps_without_head > _HEAD_TRIAL_STEPS:
                 self._steps_without_head = 0
-                self._histories[row.sequence].proposals.append(chain)
+                history = self._histories[row.sequence]
+                history.proposals.append(chain)
+                chain.index = history.index if self._config.method == "auto" else None
                 chains[chain] = row.span
                 opened[chain] = opened.pop(lookup)
         mtp.extend(chains, goes_on)
