@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from draftline.errors import RefusedError
 from draftline.models.architecture import LayerSpec
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.decoder import Decoder
-from draftline.models.mtp import MtpHead
+from draftline.models.mtp import DEFAULT_DRAFT_TEMPERATURE, MtpHead
 from draftline.models.weights import Weights
 
 FORMAT_VERSION = 1
@@ -24,6 +24,7 @@ class HeadConfig(BaseModel):
     model_fingerprint: str
     mtp_num_hidden_layers: PositiveInt
     draft_vocab_size: PositiveInt
+    draft_temperature: float = Field(DEFAULT_DRAFT_TEMPERATURE, ge=0, allow_inf_nan=False)
 
 
 def save_head(folder: Path, config: HeadConfig, tensors: dict[str, Tensor], draft_token_ids: Tensor) -> None:
@@ -61,4 +62,5 @@ def load_head(checkpoint: Checkpoint, decoder: Decoder) -> MtpHead | None:
     own = Weights.from_files([Path(folder).expanduser() / _WEIGHTS])
     attention, mlp = decoder.architecture.trained_head_layer
     layers = (LayerSpec(attention, (mlp,)),) * config.mtp_num_hidden_layers
-    return MtpHead(decoder, own, layers, own.get("draft_token_ids", config.draft_vocab_size))
+    token_ids = own.get("draft_token_ids", config.draft_vocab_size)
+    return MtpHead(decoder, own, layers, token_ids, config.draft_temperature)

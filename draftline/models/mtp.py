@@ -19,15 +19,26 @@ from draftline.models.kv_cache import KVCache
 from draftline.models.layers import DecoderLayer
 from draftline.models.weights import Weights
 
+DEFAULT_DRAFT_TEMPERATURE = 0.8
+
 
 class MtpHead:
     def __init__(
-        self, decoder: Decoder, weights: Weights, specs: Sequence[LayerSpec], draft_token_ids: Tensor | None = None
+        self,
+        decoder: Decoder,
+        weights: Weights,
+        specs: Sequence[LayerSpec],
+        draft_token_ids: Tensor | None = None,
+        draft_temperature: float = DEFAULT_DRAFT_TEMPERATURE,
     ) -> None:
-        """With `draft_token_ids`, drafts come from those tokens only: a small model's LM head dwarfs the rest."""
+        """With `draft_token_ids`, drafts come from those tokens only: a small model's LM head dwarfs the rest.
+
+        Drafts are sampled at `draft_temperature` times the row's temperature. An unsure head is flatter than the
+        model, so at the row's own temperature the noise would sway it too much.
+        """
         load = replace(decoder.loader, weights=weights)
         hidden = decoder.architecture.hidden_size
-        self.specs = specs
+        self.specs, self.draft_temperature = specs, draft_temperature
         self._decoder, self._kernels = decoder, decoder.kernels
         self._embedding_norm = load.norm("mtp.pre_fc_norm_embedding")
         self._hidden_norm = load.norm("mtp.pre_fc_norm_hidden")

@@ -56,19 +56,21 @@ def train_head(
     checkpoint, decoder = load_decoder(settings)
     with tempfile.TemporaryFile(dir=folder) as file:  # beside the head, since /tmp may be held in memory
         store = FeatureStore(decoder, file)
-        training, held_out, prompts = _read(store, examples, limits, started, progress)
+        count, training, held_out, prompts = _read(store, examples, limits, started, progress)
         trainer = Trainer(decoder, store)
         seconds = max(started + _TRAINING_ENDS * limits.seconds - time.monotonic(), limits.seconds / 4)
         epochs = trainer.fit(
             training, limits.epochs, seconds, lambda done, loss: progress("Training", done, f"loss {loss:.2f}")
         )
         accuracy = trainer.first_draft_accuracy(held_out)
-    report = Report(len(training), round(epochs, 2), len(prompts), accuracy)
+        draft_temperature = trainer.best_draft_temperature(held_out, decoding.temperature or 1.0)
+    report = Report(count, round(epochs, 2), len(prompts), accuracy)
     config = HeadConfig(
         model=settings.model.name,
         model_fingerprint=checkpoint.weights_fingerprint,
         mtp_num_hidden_layers=1,
         draft_vocab_size=len(trainer.draft_token_ids),
+        draft_temperature=draft_temperature,
     )
     save_head(folder, config, trainer.tensors(), trainer.draft_token_ids)
     progress("Measuring", 0, f"{len(prompts)} held-out prompts")
@@ -82,12 +84,15 @@ def train_head(
 
 def _read(
     store: FeatureStore, examples: Iterable[Example], limits: Limits, started: float, progress: ShowProgress
-) -> tuple[list[int], list[int], list[Example]]:
-    """Fill the store. Gives the training and the held-out examples' numbers, and one example of each held-out row."""
+) -> tuple[int, list[int], list[int], list[Example]]:
+    """Fill the store.
+
+    Gives the number of examples to train on, their pieces, the held-out pieces, and one example of each held-out row.
+    """
     training: list[int] = []
     held_out: list[int] = []
     held_rows: dict[str, Example] = {}
-    rows, previous = 0, None
+    rows, read, trained_on, previous = 0, 0, 0, None
     for example in examples:
         if len(example.output) < 2:
             continue
@@ -95,15 +100,15 @@ def _read(
             rows, previous = rows + 1, example.id
             if rows % _HELD_OUT_EVERY == 2 and len(held_rows) < _HELD_OUT_ROWS:
                 held_rows[example.id] = example
-        (held_out if example.id in held_rows else training).append(len(store.lengths))
-        store.add(example)
+        (held_out if example.id in held_rows else training).extend(store.add(example))
+        read, trained_on = read + 1, trained_on + (example.id not in held_rows)
         elapsed = (time.monotonic() - started) / (_READING_ENDS * limits.seconds)
-        progress("Reading", max(len(store.lengths) / limits.examples, elapsed), f"{len(store.lengths)} examples")
+        progress("Reading", max(read / limits.examples, elapsed), f"{read} examples")
         if elapsed >= 1 and held_out:
             break
     if not held_out:
         raise RefusedError("training needs at least two rows of two or more generated tokens; hundreds work best")
-    return training, held_out, list(held_rows.values())
+    return trained_on, training, held_out, list(held_rows.values())
 
 
 def _try_out(

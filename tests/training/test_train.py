@@ -15,7 +15,8 @@ from draftline.models.mtp import MtpHead
 from draftline.models.runner import ModelRunner
 from draftline.models.weights import Weights
 from draftline.training.features import Example, FeatureStore
-from draftline.training.head import TrainableHead
+from draftline.training.head import Chains, TrainableHead
+from draftline.training.muon import Muon
 from draftline.training.train import Limits, train_head
 from tests.engines import CPU, make_parts
 from tests.tiny import ARCHITECTURES
@@ -57,15 +58,47 @@ def test_the_head_that_is_trained_is_the_head_that_runs(tiny, architecture):
         store = FeatureStore(decoder, file)
         store.add(Example("0", tokens[:30], tokens[30:]))
         hidden = store[0].hidden  # of the first 40 tokens
-    rotary = decoder.loader.rotary(attention.rope)
-    output = trainable(decoder.embed(torch.tensor(tokens[1:])), hidden, [40], rotary, torch.tensor([39]))
+    embedded, rotary = decoder.embed(torch.tensor(tokens[1:])), decoder.loader.rotary(attention.rope)
+    chains = Chains(trainable, embedded, hidden, [40], rotary, starts=torch.tensor([33, 36, 37]))
 
     weights = Weights({f"mtp.{k}": v.clone for k, v in trainable.state_dict().items()})
     head = MtpHead(decoder, weights, [LayerSpec(attention, (mlp,))])
-    runner, pages = ModelRunner(decoder, head, 2, 1), array("i", [1, 0])
-    head.absorb(Batch([Span(tokens[:40], 0, pages)], CPU), hidden, runner.cache)
-    logits, _ = runner.draft([Span(tokens[40:], 40, pages)], None, 0)
-    torch.testing.assert_close(logits, decoder.logits(output), atol=1e-3, rtol=0)
+    runner, pages, inputs = ModelRunner(decoder, head, 2, 1), array("i", [1, 0]), None
+    head.absorb(Batch([Span(tokens[:38], 0, pages)], CPU), hidden[:38], runner.cache)
+    for depth in range(3):  # the last chain, which must not see the drafts of the others
+        logits, inputs = runner.draft([Span([tokens[38 + depth]], 38 + depth, pages)], inputs, depth)
+        torch.testing.assert_close(logits, decoder.logits(chains.outputs[-1:]), atol=1e-3, rtol=0)
+        chains.advance(torch.ones(3, dtype=torch.bool))
+    assert chains.rows.tolist() == [36, 39]  # it ended with its example
+
+
+def test_every_token_of_a_long_output_is_in_one_piece_behind_its_context(tiny, monkeypatch):
+    monkeypatch.setattr("draftline.training.features.MAX_CONTEXT_TOKENS", 12)
+    monkeypatch.setattr("draftline.training.features.PIECE_TOKENS", 8)
+    parts, tokens = make_parts(tiny(), device=CPU), list(range(50))
+    hidden = parts.runner.forward([Span(tokens, 0, array("i", [0, 1]))]).hidden
+    with tempfile.TemporaryFile() as file:
+        store = FeatureStore(parts.runner.decoder, file)
+        store.add(Example("first", [1, 2], [3, 4]))
+        pieces = [store[number] for number in store.add(Example("long", tokens[:20], tokens[20:]))]
+    assert [token for piece in pieces for token in piece.tokens[-piece.outputs :].tolist()] == tokens[21:]
+    for piece in pieces:
+        assert len(piece.tokens) - piece.outputs == 12
+        torch.testing.assert_close(piece.hidden, hidden[piece.tokens[:-1]], atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_muon_steps_as_pytorchs_does(shape):
+    torch.manual_seed(0)
+    ours = torch.nn.Parameter(torch.randn(shape))
+    theirs = torch.nn.Parameter(ours.detach().clone())
+    muon, reference = Muon([ours], torch.bfloat16), torch.optim.Muon([theirs], 0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        ours.grad = torch.randn(shape)
+        theirs.grad = ours.grad.clone()
+        muon.step(0.1)
+        reference.step()
+    torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=0)
 
 
 def test_a_trained_head_foresees_new_rows_and_changes_none(model, trained):
