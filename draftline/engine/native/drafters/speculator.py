@@ -49,7 +49,8 @@ class Speculator:
         self._most = most_drafts(config)
         self._lookup_rates = {greedy: [Rate(prior) for prior in MATCH_PRIORS] for greedy in (False, True)}
         self._histories: dict[Sequence, _History] = {}
-        self._gain = Rate(1.0, memory=64)
+        self._speed_up = Rate(1.0, memory=64)
+        """Recent tokens a second, over those of steps without drafts."""
         self._steps_without_head = _HEAD_TRIAL_STEPS
 
     def forget(self, sequence: Sequence) -> None:
@@ -62,10 +63,10 @@ class Speculator:
         opened = {proposal: row for row in rows if (proposal := self._open(row))}
         if not opened:
             return {}
-        price = token_price = 0.0
+        price = token_price = 0.0  # what a second, and verifying one more draft, cost in tokens
         if self._cost:
             plain, now, longer = self._cost([len(rows), step_tokens, step_tokens + 2]).tolist()
-            price = self._gain.value * len(rows) / plain
+            price = self._speed_up.value * len(rows) / plain
             token_price = price * (longer - now) / 2
         for proposal, row in opened.items():
             if self._config.method != "mtp" or row.strategy.decoding.prompt_lookup_num_tokens:
@@ -83,6 +84,7 @@ class Speculator:
         return drafts
 
     def _open(self, row: DecodeRow) -> Proposal | None:
+        """Learn from the row's last proposals, and start an empty one if it may have drafts."""
         strategy, sequence, _ = row
         forced = strategy.decoding.prompt_lookup_num_tokens
         # A caller's processor may keep state, so it sees rejected drafts only if speculation was asked for by name.
@@ -113,10 +115,11 @@ class Speculator:
         """Give the head the rows where it should beat lookup. Returns the time spent, in plain steps."""
         assert self._mtp
         mtp = self._mtp
-        bar = token_price + self._gain.value * mtp.relative_cost.value
+        # The accepted tokens that a link must be expected to bring, to pay for running and verifying it.
+        break_even = token_price + self._speed_up.value * mtp.relative_cost.value
 
         def goes_on(proposal: Proposal) -> bool:
-            pays = proposal.fixed or proposal.reach * mtp.typical[proposal.greedy].value > bar
+            pays = proposal.fixed or proposal.reach * mtp.typical[proposal.greedy].value > break_even
             drafted = len(proposal.tokens)
             return pays and drafted < proposal.room and grow(proposal.sequence, proposal.position + drafted + 1)
 
@@ -143,17 +146,18 @@ class Speculator:
     ) -> dict[Proposal, int]:
         """How many of each proposal's drafts to verify."""
         counts = {proposal: len(proposal.tokens) if proposal.fixed else 0 for proposal in proposals}
-        slots = [(chance, proposal) for proposal in proposals if not proposal.fixed for chance in proposal.survival]
+        chances = [(chance, proposal) for proposal in proposals if not proposal.fixed for chance in proposal.survival]
         if not self._cost:
             return counts
-        slots.sort(key=lambda slot: -slot[0])
-        expected = np.cumsum([0, *(chance for chance, _ in slots)])
+        chances.sort(key=lambda each: -each[0])
+        expected = np.cumsum([0, *(chance for chance, _ in chances)])
         added = self._cost(step_tokens + sum(counts.values()) + np.arange(len(expected)))
         added -= added[0]
         best = int(np.argmax(expected - price * added))
-        for _, proposal in slots[:best]:
+        for _, proposal in chances[:best]:
             counts[proposal] += 1
-        # The gain that makes this step's tokens, over its time, come out even: a running ratio of the two.
-        relative_time = 1 + spent + added[best] / float(self._cost(rows))
-        self._gain.observe(max(self._gain.value + 1 + expected[best] / rows - self._gain.value * relative_time, 0.5))
+        # speed-up += rate * (tokens - speed-up * time), for a row's tokens and the time in plain steps. It settles
+        # at the ratio of their means, which a mean of their ratios would overstate.
+        tokens, time = 1 + expected[best] / rows, 1 + spent + added[best] / float(self._cost(rows))
+        self._speed_up.observe(max(self._speed_up.value * (1 - time) + tokens, 0.5))
         return counts
