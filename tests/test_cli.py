@@ -48,10 +48,11 @@ def test_help_imports_nothing_heavy():
         ("run --model m --set decoding.temprature=1", "did you mean 'temperature'"),
         ("run --model m --set input.template=a --set input.prompt_column=b", "only one of"),
         ("run --model m --set decoding.n", "KEY=VALUE"),
+        ("serve --port 8001 --port 8002", "--port is given more than once"),
         ("status .", "is not a job's output folder"),
         (f"export {FIXTURE}/out --to {FIXTURE}/out/all.jsonl", "export elsewhere"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_mistake_gets_one_message_and_status_2(command, monkeypatch, tmp_path, arguments, message):
     monkeypatch.chdir(tmp_path)

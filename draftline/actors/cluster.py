@@ -62,7 +62,7 @@ def would_start_ray(address: str | None) -> bool:
 
 @contextlib.contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Ray takes many of its settings only from the environment."""
+    """Sets variables for a block. Ray takes many of its settings only from the environment."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -80,7 +80,7 @@ def beside_driver() -> dict[str, Any]:
 
 
 def with_absolute_folders(model: ModelConfig) -> ModelConfig:
-    """Another node's processes have another working directory and home."""
+    """`model` with absolute folders, since another node's processes have another working directory and home."""
 
     def is_folder(path: str) -> bool:
         return path.startswith(("/", ".", "~")) or os.path.isdir(path)

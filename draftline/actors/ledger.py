@@ -18,15 +18,15 @@ _STALE_REPORT_S = 10
 
 
 @dataclass
-class History:
+class Attempts:
     """How one batch's earlier attempts ended. Rows are named by their position in the batch."""
 
     deaths: int = 0
-    cleared: set[int] = field(default_factory=set)
+    survived: set[int] = field(default_factory=set)
     suspects: set[int] = field(default_factory=set)
     solo_deaths: Counter[int] = field(default_factory=Counter)
     cause: str | None = None
-    on_trial: list[int] = field(default_factory=list)
+    isolated: list[int] = field(default_factory=list)
     running: bool = False
 
 
@@ -76,12 +76,12 @@ class Activity:
 
 
 class Ledger(Meter):
-    """It is the run's `Meter` too, since all the workers share it."""
+    """Counts deaths, hands out units and collects progress. It is also the `Meter` that a server's callers share."""
 
     def __init__(self, actors: int, context_length: int | None = None, paid_tokens: int = 0) -> None:
         super().__init__(paid_tokens)
         self._actors, self._context_length = actors, context_length
-        self._histories: dict[str, History] = {}
+        self._attempts: dict[str, Attempts] = {}
         self._claims: dict[int, int] = {}
         self._reports: dict[str, tuple[float, Effort, Tallies]] = {}
         self._starts: Counter[str] = Counter()
@@ -120,7 +120,7 @@ class Ledger(Meter):
     def dying(self, cause: str, batches: list[str]) -> None:
         self._cause = cause
         for batch in batches:
-            self._history(batch).cause = cause
+            self._attempts_at(batch).cause = cause
 
     def claim(self, ticket: int, limit: int | None) -> int | None:
         """The position of the ticket's unit, which it keeps if its worker dies. None if that would reach `limit`."""
@@ -128,23 +128,23 @@ class Ledger(Meter):
             self._claims[ticket] = len(self._claims)
         return self._claims.get(ticket)
 
-    def begin(self, batch: str) -> History:
-        history = self._history(batch)
-        if history.running:  # the last attempt never ended, so its worker died
-            history.deaths += 1
-            history.suspects.update(history.on_trial)
-            if len(history.on_trial) == 1:
-                history.solo_deaths[history.on_trial[0]] += 1
-        history.running, history.on_trial = True, []
-        return history
+    def begin(self, batch: str) -> Attempts:
+        attempts = self._attempts_at(batch)
+        if attempts.running:  # the last attempt never ended, so its worker died
+            attempts.deaths += 1
+            attempts.suspects.update(attempts.isolated)
+            if len(attempts.isolated) == 1:
+                attempts.solo_deaths[attempts.isolated[0]] += 1
+        attempts.running, attempts.isolated = True, []
+        return attempts
 
-    def put_on_trial(self, batch: str, rows: list[int]) -> None:
-        """The worker survived the rows last on trial, and now runs only `rows`."""
-        history = self._history(batch)
-        if history.on_trial:
-            history.cleared.update(history.on_trial)
+    def isolate(self, batch: str, rows: list[int]) -> None:
+        """Notes that the worker survived the rows that were isolated last, and now runs only `rows`."""
+        attempts = self._attempts_at(batch)
+        if attempts.isolated:
+            attempts.survived.update(attempts.isolated)
             self._fruitless_starts = 0
-        history.on_trial = rows
+        attempts.isolated = rows
 
     def stored(self) -> None:
         """A worker that has no model has finished a unit."""
@@ -152,10 +152,10 @@ class Ledger(Meter):
 
     def end(self, batch: str) -> None:
         self._fruitless_starts = 0
-        history = self._history(batch)
-        history.running = False
-        if not history.deaths:  # otherwise keep it: Ray may replay a task whose output was lost
-            del self._histories[batch]
+        attempts = self._attempts_at(batch)
+        attempts.running = False
+        if not attempts.deaths:  # otherwise keep it: Ray may replay a task whose output was lost
+            del self._attempts[batch]
 
     def report(self, process: str, effort: Effort, tallies: Tallies) -> None:
         self._reports[process] = (time.monotonic(), effort, tallies)
@@ -187,5 +187,5 @@ class Ledger(Meter):
             notices=notices,
         )
 
-    def _history(self, batch: str) -> History:
-        return self._histories.setdefault(batch, History())
+    def _attempts_at(self, batch: str) -> Attempts:
+        return self._attempts.setdefault(batch, Attempts())

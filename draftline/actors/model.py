@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from draftline.actors.ledger import Effort, History, Ledger, Tally
+from draftline.actors.ledger import Attempts, Effort, Ledger, Tally
 from draftline.actors.loop_thread import LoopThread
 from draftline.configs import Settings
 from draftline.decoding.types import Request, Result, Update
@@ -86,13 +86,13 @@ class Model:
             if not batch.requests:
                 return []
             engine = self.engine or self._load()
-            history = self._ledger.begin(name)
+            attempts = self._ledger.begin(name)
             # A row that runs on a server cannot be what kills this process.
-            is_suspect = history.deaths >= _DEATHS_BEFORE_SEARCH and not self._settings.model.api
+            is_suspect = attempts.deaths >= _DEATHS_BEFORE_SEARCH and not self._settings.model.api
             self._wait_until(lambda: not (is_suspect and self._batches))
             self._batches[name] = batch
             if is_suspect:
-                self._search(engine, name, batch, history)
+                self._search(engine, name, batch, attempts)
             else:
                 self._submit(engine, batch, range(len(batch.requests)))
         self._await(batch)
@@ -123,7 +123,7 @@ class Model:
             follow_ups.close()
 
     def _load(self) -> EngineThread:
-        """A backend may cut the context to fit its GPU, so every engine of a job is held to the first one's."""
+        """Starts the engine. A backend may cut the context to fit its GPU, so all are held to the first one's."""
         try:
             require_device(self._settings.engine.device)
             engine = self._start(self._ledger.loading())
@@ -152,18 +152,18 @@ class Model:
         held = sum(batch.nbytes for batch in self._batches.values())
         return self._backlog < self._full_backlog and held < _MOST_INPUT_BYTES
 
-    def _search(self, engine: EngineThread, name: str, batch: Batch, history: History) -> None:
+    def _search(self, engine: EngineThread, name: str, batch: Batch, attempts: Attempts) -> None:
         """With the engine to itself, runs unproven rows in small groups, and those of a fatal group one by one."""
-        cause = history.cause or "the process was killed"
-        fatal = {position for position, deaths in history.solo_deaths.items() if deaths >= _SOLO_DEATHS_TO_SET_ASIDE}
+        cause = attempts.cause or "the process was killed"
+        fatal = {position for position, deaths in attempts.solo_deaths.items() if deaths >= _SOLO_DEATHS_TO_SET_ASIDE}
         crash = RowError("engine_crash", f"the worker died each time it ran this row, also alone ({cause})")
         batch.results |= {position: Result.failed(batch.requests[position].id, crash) for position in fatal}
-        groups = [[position] for position in sorted(history.suspects - history.cleared - fatal)]
-        unproven = sorted(set(range(len(batch.requests))) - history.suspects - history.cleared)
+        groups = [[position] for position in sorted(attempts.suspects - attempts.survived - fatal)]
+        unproven = sorted(set(range(len(batch.requests))) - attempts.suspects - attempts.survived)
         groups += [unproven[at : at + _SEARCH_GROUP_ROWS] for at in range(0, len(unproven), _SEARCH_GROUP_ROWS)]
         for group in [*groups, []]:
-            self._ledger.put_on_trial(name, group)
-            self._submit(engine, batch, group or sorted(history.cleared - fatal))
+            self._ledger.isolate(name, group)
+            self._submit(engine, batch, group or sorted(attempts.survived - fatal))
             self._await(batch)
 
     def _submit(self, engine: EngineThread, batch: Batch, positions: Sequence[int]) -> None:
@@ -196,7 +196,7 @@ class Model:
             self._die(error)
 
     async def _follow(self, engine: EngineThread, batch: Batch, position: int, first: Result) -> None:
-        """A row that waits for something else than the engine is no part of the backlog, so others take its place."""
+        """Runs a row's follow-up. While it waits for a tool it is no part of the backlog, so others take its place."""
         assert batch.follow_up
         try:
             result = await batch.follow_up(batch.requests[position], first, partial(self._ask, engine))
@@ -243,7 +243,7 @@ class Model:
             raise self._failure
 
     def _die(self, error: EngineDeadError) -> None:
-        """In an actor, the ledger's handle ends the process. Otherwise every caller gets the error."""
+        """Reports a dead engine. In an actor that ends the process, and otherwise every caller gets the error."""
         if isinstance(error.__cause__, StoppedError):
             self._fail(error.__cause__)
         elif not self._failure:

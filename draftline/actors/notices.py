@@ -29,7 +29,7 @@ class Notice(NamedTuple):
 
 
 class Repeats:
-    """Every actor of a pool has the same to say."""
+    """Holds back a notice that was given lately, since every actor of a pool has the same to say."""
 
     def __init__(self) -> None:
         self._said: dict[Notice, float] = {}

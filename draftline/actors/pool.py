@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import ray
 
-from draftline.actors.ray_internals import started_by_this_process
+from draftline.actors.ray_internals import HEAD_RESOURCE, started_by_this_process
 from draftline.configs import Sections
 from draftline.console import last_line, say
 from draftline.engine.backends import Hardware
@@ -17,7 +17,6 @@ from draftline.errors import RefusedError
 
 # Keeps an actor off nodes that offer no CPU, such as a head node, yet lets it restart on a busy one.
 _TOKEN_CPUS = 0.01
-_HEAD = "node:__internal_head__"
 _GPUS_WITHOUT_BFLOAT16 = {f"accelerator_type:{name}" for name in ("K80", "P4", "P100", "T4", "V100")}
 _REMINDER_INTERVAL_S = 60
 _LEAST_WAIT_S = 5
@@ -65,7 +64,7 @@ def plan_pool(config: Sections, actors: int | None = None, private_node: Resourc
     may_grow, wanted = not (private_node or started_by_this_process()), config.cluster
     gpus = gpus_per_actor(config, any(node.get("GPU") for node in nodes))
     # A head with no CPUs is the mark of an autoscaler, which adds nodes only for what actors reserve.
-    scales_by_cpu = may_grow and not gpus and not any(_HEAD in node and node.get("CPU") for node in nodes)
+    scales_by_cpu = may_grow and not gpus and not any(HEAD_RESOURCE in node and node.get("CPU") for node in nodes)
     cpus = wanted.cpus_per_actor or (1 if scales_by_cpu else _TOKEN_CPUS)
     hosts = [node for node in nodes if _room(node, cpus, gpus)]
     room = sum(_room(node, cpus, gpus) for node in hosts)

@@ -1,6 +1,7 @@
 """Every use of Ray that is not public API, each with its reason. They are why Ray's version is pinned."""
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,9 @@ from typing import Any
 
 from ray._private import node, ray_constants, utils, worker
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+HEAD_RESOURCE = "node:__internal_head__"
+"""Only the head node offers it. `ray.nodes()` has no other mark of that node."""
 
 
 def started_by_this_process() -> bool:
@@ -18,6 +22,12 @@ def started_by_this_process() -> bool:
 def private_resources() -> dict[str, float]:
     """What a Ray that was started here would offer. Publicly, only a running one tells."""
     return dict(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
+
+
+def quieten_job_client() -> None:
+    """The Jobs API's client logs each upload, and has no setting for that."""
+    for name in ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging"):
+        logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""The job: plan, read, write, resume and submit."""
+"""Jobs: reading their input, running their steps, and storing and exporting their rows."""

@@ -33,7 +33,9 @@ class JobConfig(Sections):
         earlier: dict[str, Step[Any]] = {INPUT: InputStep(self)}
         for config in self.steps or [kind_named("generate").Config.model_construct(name="")]:
             with naming_step(config.name):
-                earlier[config.name] = kind_named(config.kind)(config, self, earlier)
+                step = earlier[config.name] = kind_named(config.kind)(config, self, earlier)
+                if step.settings.cluster.address != self.cluster.address:
+                    raise RefusedError("all steps run on one cluster; give cluster.address at the top level")
         return list(earlier.values())[1:]
 
     @field_validator("steps", mode="before")

@@ -49,7 +49,7 @@ class Dice(Trivial):
 
 
 class DiceEngine:
-    kernel_path, context_length = "dice", None
+    kernel_path, context_length, reproducible = "dice", 0, True
 
     def __init__(self, loader=None):
         self._loader, self._waiting = loader, []

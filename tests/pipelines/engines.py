@@ -88,7 +88,7 @@ class Trivial(Loader):
 
 
 class ScriptedEngine:
-    kernel_path, context_length = "scripted", 256
+    kernel_path, context_length, reproducible = "scripted", 256, True
 
     def __init__(self, loader):
         self._loader = loader

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import logging
 import math
+import os
 import signal
 import socket
 import time
@@ -81,7 +82,8 @@ def _free_address(host: str, port: int, config: ServeConfig) -> str:
             require_key(key_digest(), config, f"{host} is open to other machines")
         socket.create_server(where, family=family).close()
     except (OSError, UnicodeError) as error:
-        cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        number = getattr(error, "errno", None) or 0  # below zero for a name that does not resolve
+        cause = os.strerror(number) if number > 0 else getattr(error, "strerror", error)
         raise RefusedError(f"cannot listen on {host}:{port} ({cause}); choose another --host or --port") from None
     return str(where[0])
 

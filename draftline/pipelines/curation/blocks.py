@@ -7,12 +7,14 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from draftline.errors import RefusedError
-from draftline.pipelines.curation.scratch import Tasks, read_table, run_stage, write_table
+from draftline.pipelines.curation.scratch import Tasks, read_table, run_phase, write_table
 from draftline.pipelines.curation.words import Integers
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.locations import Location
@@ -21,6 +23,7 @@ MAX_ROWS = 2**31
 BLOCK_BYTES = 32 << 20
 MAX_BLOCKS = 512
 """Every block may send a piece to every other, so beyond this many the blocks grow instead."""
+_ERROR_COLUMNS = ["error_code", "error_message"]
 _KEY_BYTES_PER_ROW = 400
 _ROWS_PER_READING_TASK = 16_384
 
@@ -72,7 +75,7 @@ def collect(tasks: Tasks, read: ReadValues) -> list[Block]:
     """Work out and store every unit's values once, and group the units into blocks."""
     runs = dict(enumerate(_runs([unit.rows for unit in tasks.units], _ROWS_PER_READING_TASK)))
     items = {number: tasks.units[run] for number, run in runs.items()}
-    stored = run_stage(tasks, "values", partial(_store_values, tasks.scratch, read), items)
+    stored = run_phase(tasks, "values", partial(_store_values, tasks.scratch, read), items)
     sizes = list(itertools.chain.from_iterable(stored.values()))
     weights = [size + rows * _KEY_BYTES_PER_ROW for _, rows, size in sizes]
     blocks, first_row = [], 0
@@ -91,6 +94,22 @@ def block_of(rows: Integers, blocks: Sequence[Block]) -> Integers:
 def read_verdicts(scratch: Location, unit: Unit) -> pa.Table:
     """One row for each that the unit had, with its `failure`."""
     return read_table(_verdicts_file(scratch, unit.number))
+
+
+def for_decision(rows: pa.Table, **values: Any) -> pa.Table:
+    """What a decision over the whole set reads of these rows."""
+    errors = [rows[name].combine_chunks() for name in _ERROR_COLUMNS]
+    failure = pa.StructArray.from_arrays(errors, _ERROR_COLUMNS, mask=errors[0].is_null())
+    return pa.table({"id": rows["id"], "index": rows["index"], "failure": failure, **values})
+
+
+def with_verdicts(rows: pa.Table, verdicts: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """`rows` with these columns of their verdicts, and with the errors that they had when they were judged."""
+    for name in _ERROR_COLUMNS:
+        rows = rows.set_column(rows.schema.get_field_index(name), name, pc.struct_field(verdicts["failure"], name))
+    for name in columns:
+        rows = rows.append_column(name, verdicts[name])
+    return rows
 
 
 def _store_values(scratch: Location, read: ReadValues, _: int, units: Sequence[Unit]) -> list[tuple[int, int, int]]:

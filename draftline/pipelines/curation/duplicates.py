@@ -27,7 +27,7 @@ from draftline.pipelines.curation.scratch import (
     query,
     read_bytes,
     read_table,
-    run_stage,
+    run_phase,
     shuffle,
     write_table,
 )
@@ -59,12 +59,12 @@ def find_duplicates(tasks: Tasks, read: ReadValues, matcher: Matcher) -> None:
             pairs = shuffle(tasks, f"{name}/pair", partial(current.pair, first, previous), buckets)
             requests = shuffle(tasks, f"{name}/request", current.request, pairs)
             texts = shuffle(tasks, f"{name}/send", current.send, requests)
-            run_stage(tasks, f"{name}/compare", current.compare, texts)
+            run_phase(tasks, f"{name}/compare", current.compare, texts)
             current = _Round(tasks.scratch, blocks, matcher, current.number + 1)
             before, dropped = dropped, current.begin()
             if np.array_equal(before, dropped):
                 break
-    run_stage(tasks, "verdicts", current.write_verdicts, dict(enumerate(blocks)))
+    run_phase(tasks, "verdicts", current.write_verdicts, dict(enumerate(blocks)))
 
 
 def _make_keys(matcher: Matcher, partitions: int, _: int, block: Block) -> Addressed:
@@ -86,7 +86,7 @@ def _keep_shared_keys(partition: int, pieces: list[Piece]) -> Addressed:
 
 @dataclass(frozen=True)
 class _Round:
-    """The stages of one round, in order. `begin` runs in the driver, and the others as tasks."""
+    """The phases of one round, in order. `begin` runs in the driver, and the others as tasks."""
 
     scratch: Location
     blocks: list[Block]

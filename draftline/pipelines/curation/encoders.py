@@ -35,7 +35,7 @@ _MODULES_WITH_WEIGHTS = ("Dense", "LayerNorm", "WeightedLayerPooling")
 _MOST_CHARACTERS_PER_TOKEN = 200  # more than any vocabulary has, so that a huge text need not be tokenised whole
 
 
-class Encoder(abc.ABC):
+class EncoderModel(abc.ABC):
     """What the two kinds of model share. One thread at a time may use it."""
 
     def __init__(self, model: ModelConfig, truncate: bool) -> None:
@@ -64,6 +64,17 @@ class Encoder(abc.ABC):
         files = [*self._checkpoint.weight_files, *hub.description_files(self._checkpoint.folder)]
         files += [path for folder in modules for path in sorted(folder.glob("*")) if path.is_file()]
         return f"sha256-{files_digest(files)}"
+
+    @property
+    def kernel_path(self) -> str:
+        """Once loaded: what about the device can change a value's bits, as in `transformers cuda sm90 bfloat16`."""
+        import torch
+
+        from draftline.devices import cpu_name
+
+        weights = next(self._model.parameters())
+        gpu = weights.is_cuda and "cuda sm{}{}".format(*torch.cuda.get_device_capability(weights.device))
+        return f"transformers {gpu or cpu_name()} {str(weights.dtype).removeprefix('torch.')}"
 
     @abc.abstractmethod
     def load(self, device: str) -> None:
@@ -120,7 +131,7 @@ class Encoder(abc.ABC):
         return too_long
 
 
-class Embedder(Encoder):
+class Embedder(EncoderModel):
     def __init__(self, model: ModelConfig, truncate: bool = False) -> None:
         if not importlib.util.find_spec("sentence_transformers"):
             raise RefusedError("an embed step needs sentence-transformers; run pip install 'draftline[embed]'", "kind")
@@ -160,7 +171,7 @@ class Embedder(Encoder):
         return _finite(embedding[0, : self._model.truncate_dim]), truncated
 
 
-class Classifier(Encoder):
+class Classifier(EncoderModel):
     def __init__(self, model: ModelConfig, truncate: bool = False) -> None:
         super().__init__(model, truncate)
         kinds = self._checkpoint.config.get("architectures") or ["model of no stated kind"]

@@ -17,7 +17,7 @@ from draftline.errors import RefusedError
 from draftline.pipelines.curation.blocks import Block, ReadValues, collect
 from draftline.pipelines.curation.duplicates import VERDICT
 from draftline.pipelines.curation.numbers import Numbers, numbers_differ
-from draftline.pipelines.curation.scratch import Tasks, read_table, run_stage, write_table
+from draftline.pipelines.curation.scratch import Tasks, read_table, run_phase, write_table
 from draftline.pipelines.curation.words import Integers, compiled, split_words
 from draftline.pipelines.store.locations import Location
 
@@ -35,8 +35,8 @@ def find_neighbours(tasks: Tasks, read: ReadValues, threshold: float) -> None:
     """Leave a `VERDICT` for each row. `read` gives `vector`, and a `text` whose numbers must match, which may be ''."""
     for number, block in enumerate(collect(tasks, read)):
         compare = partial(_compare_with_earlier, tasks.scratch, threshold, block)
-        run_stage(tasks, f"compare-{number}", compare, dict.fromkeys(range(number)))
-        run_stage(tasks, "verdicts", partial(_decide, tasks.scratch, threshold), {number: block})
+        run_phase(tasks, f"compare-{number}", compare, dict.fromkeys(range(number)))
+        run_phase(tasks, "verdicts", partial(_decide, tasks.scratch, threshold), {number: block})
 
 
 def _compare_with_earlier(scratch: Location, threshold: float, block: Block, earlier: int, _: None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from draftline.pipelines.curation.blocks import Block, ReadValues, collect
-from draftline.pipelines.curation.scratch import Tasks, query, run_stage
+from draftline.pipelines.curation.scratch import Tasks, query, run_phase
 from draftline.pipelines.curation.words import Integers
 
 _SORT_MEMORY_MB = 96
@@ -24,7 +24,7 @@ def rank_rows(tasks: Tasks, read: ReadValues, top: int | None, fraction: float |
         numerator, denominator = Fraction(fraction).limit_denominator(10**9).as_integer_ratio()
         selected = f"rank = 1 OR (rank - 1) * {denominator} < {numerator} * count(*) OVER (PARTITION BY per)"
     if blocks := collect(tasks, read):
-        run_stage(tasks, "verdicts", partial(_rank, selected), {0: blocks})
+        run_phase(tasks, "verdicts", partial(_rank, selected), {0: blocks})
 
 
 def _rank(selected: str, _: int, blocks: list[Block]) -> None:

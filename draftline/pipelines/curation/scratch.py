@@ -1,4 +1,4 @@
-"""Stages of tasks that exchange tables through a scratch folder, and that go on after a kill from where they were."""
+"""Phases of tasks that exchange tables through a scratch folder, and that go on after a kill from where they were."""
 
 import contextlib
 import json
@@ -52,7 +52,7 @@ Addressed = Iterator[tuple[int, pa.Table]]
 """Tables, each with the number of the task that will read it."""
 
 
-def run_stage(tasks: Tasks, name: str, function: Callable[[int, Any], Any], items: Mapping[int, Any]) -> dict[int, Any]:
+def run_phase(tasks: Tasks, name: str, function: Callable[[int, Any], Any], items: Mapping[int, Any]) -> dict[int, Any]:
     """Call `function(number, item)` for each item. Results are stored as JSON, and a stored one is not made again."""
     results, announced = {}, time.monotonic()
     made = tasks.map(partial(_run_once, tasks.scratch / name, function), list(items.items()))
@@ -67,9 +67,9 @@ def run_stage(tasks: Tasks, name: str, function: Callable[[int, Any], Any], item
 def shuffle(
     tasks: Tasks, name: str, function: Callable[[int, Any], Addressed], items: Mapping[int, Any]
 ) -> dict[int, list[Piece]]:
-    """Run a stage whose tasks yield tables for the tasks of the next one. Returns the pieces for each of those."""
+    """Run a phase whose tasks yield tables for the tasks of the next one. Returns the pieces for each of those."""
     folder, pieces = tasks.scratch / name, defaultdict(list)
-    for number, written in run_stage(tasks, name, partial(_write_pieces, folder, function), items).items():
+    for number, written in run_phase(tasks, name, partial(_write_pieces, folder, function), items).items():
         file = folder / f"{number}.pieces"
         for reader, start, end in written:
             pieces[reader].append(Piece(file, start, end))

@@ -30,8 +30,8 @@ class Placement(NamedTuple):
     workers: int
     hardware: Hardware
     description: str
-    is_dispensable: bool = False
-    """Whether it is one worker on this machine that has yet to start, so that small work is done sooner without it."""
+    driver_can_replace: bool = False
+    """Whether it is one worker on this machine that has yet to start, so that the driver does small work sooner."""
 
 
 class Running(NamedTuple):

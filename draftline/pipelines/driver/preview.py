@@ -16,7 +16,7 @@ from draftline.engine.source import ModelSource
 from draftline.errors import shortened
 from draftline.pipelines.config import JobConfig
 from draftline.pipelines.driver.executors import LocalExecutor, Placement
-from draftline.pipelines.driver.plan import Job
+from draftline.pipelines.driver.job import Job
 from draftline.pipelines.driver.run import Options
 from draftline.pipelines.export.status import JobReport
 from draftline.pipelines.functions import Functions

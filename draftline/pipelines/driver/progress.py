@@ -38,9 +38,9 @@ def seconds_left(seconds: float, done: float, to_do: float, effort: Effort) -> f
 
 
 class JobProgress:
-    """The owner adds each outcome. What is still with the workers, and their warnings, come from `activity`.
+    """Shows a stage's progress, from the outcomes that its owner adds and from what `activity` says of the workers.
 
-    With `advise`, so does the name of a faster setting.
+    It passes on their warnings, and with `advise` also the name of a faster setting.
     """
 
     def __init__(

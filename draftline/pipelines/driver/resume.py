@@ -18,7 +18,7 @@ from draftline.pipelines.store.manifest import FUNCTIONS, Manifest, changed
 from draftline.pipelines.store.parts import FORMAT_VERSION
 
 if TYPE_CHECKING:
-    from draftline.pipelines.driver.plan import Job
+    from draftline.pipelines.driver.job import Job
 
 _MOST_CHANGES_SHOWN = 6
 

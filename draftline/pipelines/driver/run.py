@@ -10,9 +10,10 @@ from typing import Any
 from draftline.console import say, show
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.config import JobConfig
+from draftline.pipelines.driver.decisions import Decisions
 from draftline.pipelines.driver.error_watch import ErrorWatch
 from draftline.pipelines.driver.executors import IN_THIS_PROCESS, Executor, LocalExecutor, Placement, WithoutEngine
-from draftline.pipelines.driver.plan import Job, placed_by, stages_of
+from draftline.pipelines.driver.job import Job, placed_by, stages_of
 from draftline.pipelines.driver.progress import JobProgress
 from draftline.pipelines.driver.resume import migrated, refuse_other_sampler
 from draftline.pipelines.driver.summary import closing_lines
@@ -24,7 +25,7 @@ from draftline.pipelines.input.source import Unit
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.generate import Generate
 from draftline.pipelines.steps.part import WholeSet
-from draftline.pipelines.store.folder import discard_staging, parent_digest, refuse_occupied, staging_of
+from draftline.pipelines.store.folder import discard_staging, refuse_occupied, staging_of
 from draftline.pipelines.store.images import ImageStore
 from draftline.pipelines.store.job_output import JobOutput
 from draftline.pipelines.store.journal import paid_tokens
@@ -33,11 +34,8 @@ from draftline.pipelines.store.parts import FORMAT_VERSION
 
 PathLike = str | os.PathLike[str]
 _MOST_WARNINGS = 50
-_BEGUN = "begun"
-"""In a step's scratch folder: no part of the step comes from other decisions than those in this folder."""
-_SMALL_JOB_ROWS = (
-    5000  # with no model to load, the driver is done with so many in the time that a worker takes to start
-)
+_SMALL_JOB_ROWS = 5000
+"""With no model to load, the driver finishes this many rows in the time that a worker takes to start."""
 
 
 def run_job(
@@ -167,7 +165,7 @@ class Run:
         return output
 
     def _units_to_write(self, *, outdated: bool) -> dict[str, set[Unit]]:
-        """By step, for those that have any. `outdated` takes in the parts of an older format."""
+        """The units to run, for each step that has any. `outdated` takes in the parts of an older format."""
         found: dict[str, set[Unit]] = {}
         for step in self.job.steps:
             inventory = self.inventories[step.name]
@@ -176,7 +174,7 @@ class Run:
                 if (self._retry and footer.totals.has_errors) or (outdated and footer.format_version < FORMAT_VERSION):
                     units.add(unit)
             reads_changes = any(source.name in found for source in step.sources)
-            if step.whole_set and units and (reads_changes or not self._has_decisions(step)):
+            if step.whole_set and units and (reads_changes or not self._decisions(step).still_stand()):
                 units.update(inventory.done)
             if units:
                 found[step.name] = units
@@ -213,11 +211,12 @@ class Run:
             return None
 
     def _run_stage(self, steps: Sequence[Step[Any]]) -> None:
+        """Writes these steps' parts. A small stage that may need no model starts in the driver, and not on Ray."""
         units = sorted(set().union(*(self._to_write[step.name] for step in steps)))
         lead = next((step for step in steps if step.model_key), steps[0])
         placement = self._executor.place(placed_by(lead))
         starts_here = (
-            placement.is_dispensable
+            placement.driver_can_replace
             and self._reader.plan.rows_total <= _SMALL_JOB_ROWS
             and all(self._old_jobs.get(step.name) for step in steps if step.model_key)
         )
@@ -255,37 +254,24 @@ class Run:
         )
 
     def _paid_tokens(self, step: Step[Any]) -> int:
-        """A budget is shared by all the steps that name the same model on the same server."""
+        """What has been spent of the step's budget, which all steps with its model and server share."""
         if not isinstance(step, Generate) or not (api := step.settings.model.api) or not api.max_total_tokens:
             return 0
         alike = [each for each in self.job.steps if isinstance(each, Generate) and each.account == step.account]
         return paid_tokens(self.output.staging, [self.output.step(each.name) for each in alike])
 
     def _task(self, step: Step[Any], executor: Executor) -> Task:
-        """A step that needs the whole set makes its decisions here."""
+        """The step as its workers need it. One that needs the whole set makes its decisions here."""
         if not step.whole_set:
             return Task(step, self.output.staging, old=self._old_jobs.get(step.name))
-        scratch, digest = self._scratch(step)
-        if not self._has_decisions(step):
-            # A function that once failed on a row may now succeed, and change the verdicts in any other part.
-            (scratch / _BEGUN).remove()
-            for unit in self.inventories[step.name].done:
-                (self.output.step(step.name).location / unit.part_name).remove()
-            scratch.remove()
-            (scratch / _BEGUN).write(b"")
-        step.prepare(WholeSet(list(self._reader.plan.units()), self.output, self._reader, scratch, executor.map))
-        return Task(step, scratch, digest)
+        if not (decisions := self._decisions(step)).still_stand():
+            decisions.begin_again()
+        units = list(self._reader.plan.units())
+        step.prepare(WholeSet(units, self.output, self._reader, decisions.scratch, executor.map))
+        return Task(step, decisions.scratch, decisions.parent_digest)
 
-    def _scratch(self, step: Step[Any]) -> tuple[Location, str]:
-        """For a step over the whole set: where its decisions lie, and the digest of the parts that it decides on."""
-        sources = [self.inventories[name] for name in self.output.step(step.name).manifest.sources]
-        digest = parent_digest(sources, list(self._reader.plan.units()))
-        return self.output.staging / f"{step.name}-{digest}", digest
-
-    def _has_decisions(self, step: Step[Any]) -> bool:
-        """Whether the decisions behind its parts still stand. A complete job deletes them, and a retry voids them."""
-        is_retried = self._retry and self.inventories[step.name].totals().has_errors
-        return not is_retried and (self._scratch(step)[0] / _BEGUN).exists()
+    def _decisions(self, step: Step[Any]) -> Decisions:
+        return Decisions(self.output, step.name, self.inventories, retry=self._retry)
 
     def _reopen(self, step: Step[Any], units: Sequence[Unit]) -> None:
         """Counts these units as not done, and removes the step's damaged parts."""
@@ -298,7 +284,7 @@ class Run:
             inventory.done.pop(unit, None)
 
     def _write(self, executor: Executor, stage: Stage, units: Sequence[Unit], *, may_fail: bool = False) -> list[Unit]:
-        """Returns the units that are still not done."""
+        """Runs the units, and returns those that are still not done. With `may_fail`, a failure only leaves one so."""
         inventories = {task.step.name: self.inventories[task.step.name] for task in stage.tasks}
         watches, advise = [self._watch(task.step) for task in stage.tasks], self._is_new and self._advise
         with (
@@ -321,7 +307,7 @@ class Run:
         return ErrorWatch(self.output.step(step.name), self.inventories[step.name], self._allowed_errors)
 
     def _store_warning(self, step: str, text: str) -> None:
-        """A worker's warning goes in the manifest, so that it stays with the data."""
+        """Puts a worker's warning in the manifest, so that it stays with the data."""
         manifests, had = [folder.manifest for folder in self.output.folders], self.output.step(step).manifest
         if text not in had.warnings and len(had.warnings) < _MOST_WARNINGS:
             now = had.updated(warnings=[*had.warnings, text])
@@ -331,7 +317,7 @@ class Run:
 
 
 def _require_keys(steps: Sequence[Step[Any]]) -> None:
-    """A Ray that is started here gives its workers this environment, so a missing key is known before any step runs."""
+    """Refuses a missing key before any step runs, unless the job joins a cluster, which has its own environment."""
     for step in steps:
         if isinstance(step, Generate) and step.settings.model.api and step.settings.cluster.address is None:
             step.settings.model.api.key()

@@ -23,7 +23,7 @@ from draftline.pipelines.generation.images import read_images
 from draftline.pipelines.generation.samples import Samples
 from draftline.pipelines.input.columns import check_prompt_source
 from draftline.pipelines.input.images import JobImages
-from draftline.pipelines.input.source import Source
+from draftline.pipelines.input.source import SourceFile
 from draftline.pipelines.steps.generate import Generate
 from draftline.prompts.arrow_records import as_records, record_values
 from draftline.prompts.columns import find_column, id_candidates, id_text, missing_column, prompt_candidates
@@ -59,7 +59,7 @@ def generate_with(loader: Loader, dataset: "ray.data.Dataset", config: JobConfig
     # Asking for columns that Ray does not know yet would run the earlier stages. The actors check each block too.
     columns = dataset.columns(fetch_if_missing=False)
     if columns:
-        _source(columns, config.input)
+        _as_file(columns, config.input)
     may_repeat = _are_results(columns) if columns else dataset.context.get_config(_REPEATS_IDS, False)
     if may_repeat and config.input.id_column in (None, "id"):
         dataset = dataset.sort("id").map_batches(_with_unique_ids, batch_size=None, batch_format="pyarrow")
@@ -94,24 +94,23 @@ class GenerateActor:
         self._step, self._model = step, Model(step.settings, loader, ledger.join())
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        source = _source(block.column_names, self._step.settings.input)
-        ids = [id_text(value) for value in block[source.id_column].to_pylist()]
+        file = _as_file(block.column_names, self._step.settings.input)
+        ids = [id_text(value) for value in block[file.id_column].to_pylist()]
         if _UNIQUE_ID in block.column_names:
             ids = [unique or own for unique, own in zip(block[_UNIQUE_ID].to_pylist(), ids, strict=True)]
             block = block.drop_columns(_UNIQUE_ID)
-        elif source.id_column == "id" and _are_results(block.column_names):
+        elif file.id_column == "id" and _are_results(block.column_names):
             # Nothing foretold repeats, as when a row set its own `n`. Only a later candidate is sure to be one.
             ids = [
                 f"{own}/{at}" if own and at else own for own, at in zip(ids, block["index"].to_pylist(), strict=True)
             ]
         records = as_records(block)
         rows = [
-            self._row(row_id, record or {}, source) for row_id, record in zip(ids, record_values(records), strict=True)
+            self._row(row_id, record or {}, file) for row_id, record in zip(ids, record_values(records), strict=True)
         ]
         read_images(rows, [self._images] * len(rows))
-        if self._step.settings.input.final_assistant is None and (
-            answered := sum(ends_with_assistant(r.prompt) for r in rows)
-        ):
+        answered = sum(ends_with_assistant(row.prompt) for row in rows)
+        if answered and self._step.settings.input.final_assistant is None:
             raise final_assistant_refusal(answered)
         samples = Samples(rows, self._step.encoder(self._model.source))
         # Ray keeps a task's id when it runs the task again.
@@ -119,20 +118,18 @@ class GenerateActor:
         samples.add(self._model.generate(name, lambda: Batch(samples.requests(), block.nbytes)))
         return results_table(samples.results(range(len(rows))), records)
 
-    def _row(self, row_id: str | None, record: dict[str, Any], source: Source) -> Row:
+    def _row(self, row_id: str | None, record: dict[str, Any], file: SourceFile) -> Row:
         if row_id is None:
-            return Row("", "a row", self._step.settings.decoding, error=invalid_row(f"its {source.id_column} is empty"))
-        return self._step.prompting.row(
-            row_id, f"row {row_id!r}", record, source, self._step.image_columns(list(record))
-        )
+            return Row("", "a row", self._step.settings.decoding, error=invalid_row(f"its {file.id_column} is empty"))
+        return self._step.prompting.row(row_id, f"row {row_id!r}", record, file, self._step.image_columns(list(record)))
 
 
-def _source(columns: list[str], config: InputConfig) -> Source:
+def _as_file(columns: list[str], config: InputConfig) -> SourceFile:
     id_column = find_column(tuple(columns), id_candidates(config))
     if id_column is None:
         raise missing_column("generate needs an id column", columns, "add one named id, or set input.id_column")
     check_prompt_source(config, columns)
-    return Source("the dataset", "dataset", find_column(tuple(columns), prompt_candidates(config)), id_column)
+    return SourceFile("the dataset", "dataset", find_column(tuple(columns), prompt_candidates(config)), id_column)
 
 
 def _are_results(columns: list[str]) -> bool:
@@ -140,7 +137,7 @@ def _are_results(columns: list[str]) -> bool:
 
 
 def _with_unique_ids(block: pa.Table) -> pa.Table:
-    """Sorting has put all the rows of one id in one block. An id that occurs once stays, and so do its results."""
+    """Adds `id/index` for each id that repeats. Sorting has put all the rows of one id in one block."""
     if "index" not in block.column_names:
         return block
     ids = [id_text(value) for value in block["id"].to_pylist()]

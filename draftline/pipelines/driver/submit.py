@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import shutil
 import tempfile
@@ -19,6 +18,7 @@ from ruamel.yaml import YAML
 
 import draftline
 from draftline.actors.cluster import environment
+from draftline.actors.ray_internals import quieten_job_client
 from draftline.console import first_line, last_line, say
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.config import JobConfig
@@ -99,8 +99,7 @@ def _shown(url: str) -> str:
 
 
 def _connect(url: str) -> JobSubmissionClient:
-    for name in ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging"):
-        logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+    quieten_job_client()
     with environment({"RAY_API_SERVER_ADDRESS": url}):  # RAY_ADDRESS would win over the argument
         return JobSubmissionClient(url)
 

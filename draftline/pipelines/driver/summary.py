@@ -35,9 +35,8 @@ def first_error(folder: OutputFolder, inventory: Inventory) -> str:
 def _samples(folder: OutputFolder, inventory: Inventory) -> Iterator[str]:
     if good := [unit for unit, footer in inventory.done.items() if footer.totals.kept]:
         part = folder.read_part(min(good), ["id", "text", "score", "kept"])
-        rows = {
-            row["id"]: row for row in reversed(part.filter(part["kept"]).to_pylist())
-        }  # the first candidate of each
+        kept = part.filter(part["kept"]).to_pylist()
+        rows = {row["id"]: row for row in reversed(kept)}  # the first candidate of each
         for row in list(reversed(rows.values()))[:_SAMPLE_ROWS]:
             score = "" if row["score"] is None else f" (score {row['score']:.2f})"
             yield f"  sample   {row['id']!r}{score}: {textwrap.shorten(row['text'], 160)!r}"

@@ -26,7 +26,7 @@ _OF_A_REPLY = ("reasoning", "content", "tool_calls", "finish_reason", "score")
 
 
 def try_job(executor: Executor, config: JobConfig, options: Options, *, as_json: bool = False) -> None:
-    """It is an ordinary run into a temporary folder, so its rows are those that `run` would give."""
+    """Runs the job into a temporary folder and shows its rows, which are thus those that `run` would give."""
     with (
         tempfile.TemporaryDirectory(prefix="draftline-try-") as folder,
         contextlib.closing(Functions.load(options.functions, config.functions.timeout_s)) as functions,

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
-from draftline.actors.ledger import Effort, Ledger, Tallies
+from draftline.actors.ledger import Effort, Ledger, Tallies, Tally
 from draftline.actors.model import Loader, Model
 from draftline.configs import Sections, Settings
 from draftline.errors import DraftlineError, RefusedError, shortened
@@ -91,7 +91,7 @@ class Worker:
         try:
             if self._failure:
                 raise self._failure
-            outcome = Outcome(unit=unit, footers=[self._write(task, unit) for task in self._stage.tasks])
+            outcome = Outcome(unit=unit, footers=[self._run(task, unit) for task in self._stage.tasks])
             if not (self._model and self._model.engine):
                 self._ledger.stored()
             return outcome
@@ -128,10 +128,18 @@ class Worker:
         for task in stage.tasks:
             task.step.load(stage.device)
 
-    def _write(self, task: Task, unit: Unit) -> Footer:
+    def _run(self, task: Task, unit: Unit) -> Footer:
+        """Takes the unit through one step, and keeps its tally for the progress display."""
+        tally = self._tallies[task.step.name, unit.number] = Tally()
+        footer = self._write(task, unit, tally)
+        tally.rows = tally.rows_done = footer.totals.rows
+        tally.candidates, tally.kept = footer.totals.candidates, footer.totals.kept
+        return footer
+
+    def _write(self, task: Task, unit: Unit, tally: Tally) -> Footer:
         stage, folder = self._stage, self._stage.output.step(task.step.name)
         part = Part(unit, stage.output, stage.reader, task.scratch, self._model, folder.footer_of(unit), old=task.old)
-        self._tallies[task.step.name, unit.number] = part.tally
+        part.tally = tally
         if (stored := part.replaces) and stored.format_version == FORMAT_VERSION:
             part.is_current = stored.parent_digest == (task.parent_digest or self._parent_digest_now(folder, unit))
             if part.is_current and not (stage.retry and stored.totals.has_errors):
@@ -148,8 +156,6 @@ class Worker:
             raise
         if part.journal:
             part.journal.remove()
-        part.tally.rows = part.tally.rows_done = footer.totals.rows
-        part.tally.candidates, part.tally.kept = footer.totals.candidates, footer.totals.kept
         return footer
 
     def _parent_digest_now(self, folder: OutputFolder, unit: Unit) -> str:
@@ -177,6 +183,7 @@ class Worker:
             digest=_digest(table.select(handed_on), parent_digest) if step.name else "",
             parent_digest=parent_digest,
             kernel_paths=sorted(part.kernel_paths),
+            reproducible=all(part.kernel_paths.values()),
             context_length=engine.context_length if engine else None,
         )
 

@@ -14,10 +14,11 @@ from draftline.openai_format import CHAT_URL, Call, Reply, Vocabulary, batch_cal
 from draftline.pipelines.export.json_lines import Line
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.manifest import Manifest
+from draftline.pipelines.tools.trajectory import PER_TOKEN
 
 
 class BatchLines:
-    """The same job always gives the same file."""
+    """Makes the lines. The same job always gives the same file."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest, self._config = manifest, manifest.config
@@ -76,7 +77,12 @@ class BatchLines:
 
 
 def _as_one_reply(row: Line) -> Line:
-    """Of a run of tools, a result has only the answer. Its calls would read as ones that the client must still run."""
+    """A run of tools as one reply with only the answer. Its calls would read as ones that the client must run."""
     if not row.get("turns"):
         return row
+    if logprobs := row["token_logprobs"]:  # the tokens of the tools' results have none, and were not generated
+        written = [logprob is not None for logprob in logprobs]
+        row = row | {
+            name: row[name] and list(itertools.compress(row[name], written)) for name in ("token_ids", *PER_TOKEN)
+        }
     return row | {"tool_calls": None, "finish_reason": "stop" if row["finish_reason"] == "stop" else "length"}

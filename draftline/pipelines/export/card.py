@@ -18,6 +18,7 @@ from draftline.console import printable
 from draftline.pipelines.export.dataset import Dataset
 from draftline.pipelines.export.selection import is_condition
 from draftline.pipelines.export.status import JobReport, counted
+from draftline.pipelines.generation.settings import precision
 from draftline.pipelines.steps.kinds import kind_named
 from draftline.pipelines.store.manifest import Manifest
 
@@ -49,7 +50,7 @@ def dataset_card(dataset: Dataset, splits: Sequence[Split], schema: pa.Schema, l
     sections = {
         "Splits": _table(["Split", "Rows"], [[split.name, f"{split.rows:,}"] for split in splits])
         + ("\n\nRows that came from one source row lie in one split." if len(splits) > 1 else ""),
-        "Models": _models(steps),
+        "Models": _models(steps, reports),
         "Funnel": _funnel(steps, reports, dataset.left_out()),
         "Decontamination": _benchmarks(steps),
         "Warnings": _warnings(steps, reports, recipe + flags),
@@ -144,16 +145,14 @@ def _precision(step: Manifest) -> str:
     if not step.has_model:
         return ""
     model = step.config.model
-    if model.api:
-        return "the server's"
-    return model.dtype if model.quantization == "none" else model.quantization
+    return "the server's" if model.api else precision(model)
 
 
-def _models(steps: list[Manifest]) -> str:
+def _models(steps: list[Manifest], reports: list[JobReport]) -> str:
     rows = []
-    for step in steps:
+    for step, report in zip(steps, reports, strict=True):
         if name := _model_name(step):
-            promise = "yes" if step.reproducible else "not promised"
+            promise = "yes" if report.reproducible else "not promised"
             rows.append([_name(step), _code(name), _code(step.model_revision), _precision(step), promise])
     return _table(["Step", "Model", "Commit or digest", "Precision", "Reproducible"], rows) if rows else ""
 

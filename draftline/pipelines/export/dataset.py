@@ -30,7 +30,7 @@ _ROWS_AT_A_TIME = 256  # as Python objects, a part's numbers take many times its
 
 
 class Dataset:
-    """Read it once, by `lines` or by `tables`."""
+    """The rows that an export's flags choose, in its format. Read it once, by `lines` or by `tables`."""
 
     def __init__(self, output: JobOutput, folder: OutputFolder, options: ExportOptions, *, errors: bool) -> None:
         """With `errors`, `jsonl` and `openai-batch` give every row of a plain job, unless `--where` chooses."""

@@ -145,14 +145,14 @@ class _SplitWriter:
 
 
 def _refuse_others_files(target: Location) -> None:
-    """The folder may hold an earlier publication, which is replaced, and hidden files such as `.git`."""
+    """Refuses a folder that holds more than an earlier publication, which is replaced, and hidden files."""
     names = [name for name in target.names() if not (name.startswith(".") or TEMPORARY_NAME.fullmatch(name))]
     if names and GENERATED_MARK.encode() not in ((target / CARD).read() or b""):
         raise RefusedError(f"{target} already holds other files ({', '.join(names[:3])}); choose a new or empty folder")
 
 
 def _copy(draft: Path, target: Location) -> None:
-    """The card names every shard and comes first, so a copy that is cut off fails to load, and can be run again."""
+    """Copies the card first. It names every shard, so a copy that is cut off fails to load, and can be run again."""
     for name in fnmatch.filter((target / _DATA).names(), _SHARD_NAMES):
         (target / _DATA / name).remove()
     for path in [draft / CARD, *sorted((draft / _DATA).iterdir())]:

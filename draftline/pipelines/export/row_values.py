@@ -4,9 +4,9 @@ import pyarrow as pa
 
 from draftline.errors import DraftlineError, RefusedError, shortened
 from draftline.pipelines.functions import Functions
-from draftline.pipelines.steps.columns import evaluate, with_earlier_steps
 from draftline.pipelines.steps.expressions import Expressions
-from draftline.pipelines.steps.expressions.values import empty_table
+from draftline.pipelines.steps.expressions.arrow_types import empty_table
+from draftline.pipelines.steps.verdicts import evaluate, with_earlier_steps
 from draftline.pipelines.store.folder import Inventory, OutputFolder
 from draftline.pipelines.store.rows import row_schema
 

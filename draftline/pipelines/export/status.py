@@ -43,6 +43,8 @@ class JobReport:
     rows_kept: int = 0
     reused_candidates: int = 0
     kernel_paths: list[str] = field(default_factory=list)
+    reproducible: bool = True
+    """Whether the same job would give these rows to the bit: its settings promise it, and one kernel path kept that."""
     warnings: list[str] = field(default_factory=list)
     steps: dict[str, "JobReport"] = field(default_factory=dict)
 
@@ -57,7 +59,8 @@ class JobReport:
                 total = report.rows_done
             elif read:  # its rows are known only as the earlier steps keep them
                 total = sum(steps[name].rows_kept for name in read if name in steps) or report.rows_done
-            steps[manifest.name] = replace(report, rows_total=total, warnings=[*manifest.warnings, *report.warnings])
+            reproducible, warnings = manifest.reproducible and report.reproducible, manifest.warnings + report.warnings
+            steps[manifest.name] = replace(report, rows_total=total, reproducible=reproducible, warnings=warnings)
         *_, last = steps.values()
         if not output.is_recipe:
             return last
@@ -67,6 +70,7 @@ class JobReport:
             rows_total=output.folders[0].manifest.plan.rows_total,
             rows_done=sum(unit.rows for unit in through),
             rows_kept=last.rows_kept,
+            reproducible=all(step.reproducible for step in steps.values()),
             problems=[f"{name}/{problem}" for name, step in steps.items() for problem in step.problems],
             warnings=[f"{name}: {warning}" for name, step in steps.items() for warning in step.warnings],
             steps=steps,
@@ -77,7 +81,8 @@ class JobReport:
         totals = sum((each.totals() for each in inventories), Totals())
         done, missing = (sum(len(getattr(each, name)) for each in inventories) for name in ("done", "missing"))
         problems = [problem for each in inventories for problem in _problems(each)]
-        paths = sorted({path for each in inventories for footer in each.done.values() for path in footer.kernel_paths})
+        footers = [footer for each in inventories for footer in each.done.values()]
+        paths = sorted({path for footer in footers for path in footer.kernel_paths})
         return cls(
             output=output,
             state="incomplete" if missing or problems else "complete",
@@ -91,7 +96,7 @@ class JobReport:
             generated_tokens=totals.generated_tokens,
             drafted_tokens=totals.drafted_tokens,
             accepted_tokens=totals.accepted_tokens,
-            tokens_per_step=_tokens_per_step(footer.totals for each in inventories for footer in each.done.values()),
+            tokens_per_step=_tokens_per_step(footer.totals for footer in footers),
             problems=problems,
             seconds=seconds,
             finish_reasons=totals.finish_reasons,
@@ -100,6 +105,7 @@ class JobReport:
             rows_kept=totals.kept,
             reused_candidates=totals.reused,
             kernel_paths=paths,
+            reproducible=len(paths) < 2 and all(footer.reproducible for footer in footers),
             warnings=list(_warnings(totals, paths)),
         )
 
@@ -131,7 +137,7 @@ class JobReport:
         return "\n".join(lines + [f"  problem  {problem}" for problem in self.problems])
 
     def speed(self) -> str:
-        """Copied tokens cost nothing, so a job that reused any is given no token rate."""
+        """The time and the rates. Copied tokens cost nothing, so a job that reused any is given no token rate."""
         rows = self.rows_done / self.seconds
         rates = [duration(self.seconds), f"{rows:,.0f} rows/s" if rows >= 100 else f"{rows:.3g} rows/s"]
         if self.generated_tokens and not self.reused_candidates:

@@ -99,7 +99,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _holds_input(target: Location, manifest: Manifest) -> bool:
-    """The input may have moved since the job ran, or have been linked into its folder."""
+    """Whether the file has an input file's content. The input may have moved, or be linked from its folder."""
     digests = {file.digest for file in manifest.plan.files if file.rows and file.size == os.path.getsize(target.path)}
     if not digests:
         return False

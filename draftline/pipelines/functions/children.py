@@ -21,14 +21,14 @@ from typing import Any
 from draftline.errors import DraftlineError, RefusedError, RowError
 from draftline.pipelines.functions.sandbox import remove_scratch
 from draftline.pipelines.functions.signatures import Signature
-from draftline.pipelines.functions.sources import Source
+from draftline.pipelines.functions.user_code import UserCode
 
 FUNCTION_ERROR = "function_error"
 MAX_CHILDREN = 8
 LOAD_TIMEOUT_S = 300
 """For importing the user's code and its libraries, which does not count towards a call's own time."""
 
-_START = "import sys; sys.path[:] = sys.argv[3:]; from draftline.pipelines.functions.worker import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[3:]; from draftline.pipelines.functions.child import main; main()"
 # Without these, the order of a set of strings and the local time would differ from one worker to the next.
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "TZ": "UTC"}
 
@@ -46,7 +46,7 @@ class _ChildLost(DraftlineError):
 
 
 class _Child:
-    """One process that has loaded the functions. `worker.py` is its other end."""
+    """One process that has loaded the functions. `child.py` is its other end."""
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
@@ -93,11 +93,11 @@ class _Child:
         return status
 
 
-class Pool:
+class Children:
     """Runs calls in children, which start when they are first needed and are replaced when they die."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
+    def __init__(self, code: Sequence[UserCode]) -> None:
+        self._code = code
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[_Child], Any]]] = SimpleQueue()
         self._lock = threading.Lock()
         self._idle: list[_Child] = []
@@ -165,7 +165,7 @@ class Pool:
     def _load(self, child: _Child) -> dict[str, Signature | str]:
         if child.signatures is None:
             try:
-                child.signatures = child.ask(LOAD_TIMEOUT_S, "load", self._sources)
+                child.signatures = child.ask(LOAD_TIMEOUT_S, "load", self._code)
             except (_ChildLost, RefusedError) as error:
                 child.kill()
                 cause = error if isinstance(error, RefusedError) else f"loading them {error}"
@@ -189,14 +189,14 @@ class Pool:
             return FunctionError(f"{name} {error}")
 
 
-_pools: dict[tuple[int, str], Pool] = {}
-_pools_lock = threading.Lock()
+_shared: dict[tuple[int, str], Children] = {}
+_shared_lock = threading.Lock()
 
 
-def shared_pool(digest: str, sources: Sequence[Source]) -> Pool:
+def shared_children(digest: str, code: Sequence[UserCode]) -> Children:
     """This process's one pool for the given code, however many copies of it were unpickled here."""
     key = os.getpid(), digest
-    with _pools_lock:
-        if key not in _pools:
-            _pools[key] = Pool(sources)
-        return _pools[key]
+    with _shared_lock:
+        if key not in _shared:
+            _shared[key] = Children(code)
+        return _shared[key]

@@ -10,9 +10,9 @@ from typing import Any
 
 from draftline.errors import RefusedError
 from draftline.pipelines.functions.builtins import BUILT_IN
-from draftline.pipelines.functions.children import FunctionError, Pool, shared_pool
+from draftline.pipelines.functions.children import Children, FunctionError, shared_children
 from draftline.pipelines.functions.signatures import Signature, TypedFunction
-from draftline.pipelines.functions.sources import Source, source_of
+from draftline.pipelines.functions.user_code import UserCode, read_code
 
 DEFAULT_TIMEOUT_S = 30
 
@@ -27,7 +27,7 @@ class Functions:
     timeout_s: float = DEFAULT_TIMEOUT_S
     digest: str = ""
     """Of the user's code, and empty if there is none. It is part of a job's identity."""
-    _sources: tuple[Source, ...] = field(default=(), repr=False)
+    _code: tuple[UserCode, ...] = field(default=(), repr=False)
     _signatures: dict[str, Signature | str] = field(default_factory=dict, repr=False, compare=False)
     """The user's public functions. One that cannot be called has the reason in place of its signature."""
 
@@ -38,13 +38,13 @@ class Functions:
         """Reads callables and Python files. Raises `RefusedError` if one cannot be loaded."""
         if not given:
             return cls(timeout_s)
-        sources = tuple(source_of(each) for each in given)
-        digest = hashlib.sha256(" ".join(sorted(source.digest for source in sources)).encode()).hexdigest()
-        signatures = shared_pool(digest, sources).signatures()
+        code = tuple(read_code(each) for each in given)
+        digest = hashlib.sha256(" ".join(sorted(each.digest for each in code)).encode()).hexdigest()
+        signatures = shared_children(digest, code).signatures()
         if not signatures:
-            labels = ", ".join(source.label for source in sources)
+            labels = ", ".join(each.label for each in code)
             raise RefusedError(f"functions: {labels} defines no public function", "functions")
-        return cls(timeout_s, digest, sources, signatures)
+        return cls(timeout_s, digest, code, signatures)
 
     @property
     def names(self) -> list[str]:
@@ -59,7 +59,7 @@ class Functions:
         if isinstance(signature, str):
             raise RefusedError(f"the function {name} cannot be called: {signature}", "functions")
         if name == "run_python":
-            self._pool.prepare(name)  # the sandbox tests itself, so a machine that cannot hold it is refused now
+            self._children.prepare(name)  # the sandbox tests itself, so a machine that cannot hold it is refused now
         return signature
 
     def call(self, name: str, calls: Sequence[dict[str, Any]]) -> list[Any | FunctionError]:
@@ -69,16 +69,16 @@ class Functions:
         result. Any thread may call this.
         """
         self.signature(name)
-        results = self._pool.call(name, calls, self.timeout_s)
+        results = self._children.call(name, calls, self.timeout_s)
         return [result if isinstance(result, FunctionError) else json.loads(result) for result in results]
 
     def close(self) -> None:
         """Ends the child processes that are not in a call. A later call starts new ones."""
-        self._pool.close()
+        self._children.close()
 
     @property
-    def _pool(self) -> Pool:
-        return shared_pool(self.digest, self._sources)
+    def _children(self) -> Children:
+        return shared_children(self.digest, self._code)
 
 
 @cache

@@ -13,8 +13,8 @@ from draftline.configs import DecodingConfig, InputConfig
 from draftline.errors import RowError, invalid_row
 from draftline.openai_format import batch_call
 from draftline.pipelines.generation.images import read_images
-from draftline.pipelines.input.rows import BATCH
-from draftline.pipelines.input.source import Source, SourceRows
+from draftline.pipelines.input.source import SourceFile, SourceRows
+from draftline.pipelines.input.source_rows import BATCH
 from draftline.prompts.arrow_records import record_values
 from draftline.prompts.columns import find_column, fold, image_columns, missing_column
 from draftline.prompts.conversation import Message, whole_conversation
@@ -81,18 +81,15 @@ class Prompting:
                 rows.append(Row(row_id, origin, self._decoding, error=invalid_row(error)))
                 continue
             record = records[root] or {}
-            rows.append(
-                self.row(row_id, origin, {**record, **steps} if steps else record, source.sources[root], images)
-            )
-        readers = {each.name: source.images.reader(each.name) for each in set(source.sources)}
-        read_images(rows, [readers[source.sources[root].name] for root in roots])
+            rows.append(self.row(row_id, origin, {**record, **steps} if steps else record, source.files[root], images))
+        read_images(rows, source.image_readers(roots))
         return rows
 
     def row(
-        self, row_id: str, origin: str, values: Mapping[str, Any], source: Source, images: Sequence[str] = ()
+        self, row_id: str, origin: str, values: Mapping[str, Any], file: SourceFile, images: Sequence[str] = ()
     ) -> Row:
         try:
-            if source.format == BATCH and "template" not in self._templates:
+            if file.format == BATCH and "template" not in self._templates:
                 call = batch_call(values, self._decoding)
                 prompt, verbatim = call.prompts[0], not call.chat
                 row = Row(row_id, origin, call.decoding, prompt, call.continuation, verbatim, chat=call.options)
@@ -101,8 +98,8 @@ class Prompting:
                 own = {**values, "decoding": None} if self._depth else values
                 row = self._rules.fields(
                     own,
-                    source.prompt_column,
-                    from_arrow=source.from_arrow,
+                    file.prompt_column,
+                    from_arrow=file.from_arrow,
                     id=row_id,
                     origin=origin,
                     image_columns=images,
@@ -114,7 +111,7 @@ class Prompting:
         return row
 
     def _step_values(self, given: pa.Table) -> Iterable[Mapping[str, Any] | None]:
-        """Only the fields that are used, since making Python objects of them all would be the largest cost."""
+        """Each row's values of the earlier steps, but only those used: making them all would be the largest cost."""
         columns = {}
         for step in self._path:
             used = set(_OF_A_CONVERSATION if step == self._history else ())

@@ -107,7 +107,7 @@ class StoredCandidates:
         self.is_other_job, self._source, self._manifest = is_other_job, source, folder.manifest
         self.is_trusted = False
         """For a retry: these are the very rows, so all that they have is copied."""
-        self.kernel_paths: set[str] = set()
+        self.kernel_paths: dict[str, bool] = {}
         self.misses: Counter[str] = Counter()
         """How many rows were not copied, by the reason."""
         self._settings: dict[str, tuple[str, DecodingConfig]] = {}
@@ -120,7 +120,7 @@ class StoredCandidates:
                 logging.getLogger(__name__).warning("a worker cannot read some parts of %s", folder.location)
                 continue
             part = part.filter(pc.field("id").isin(pa.array(ids, pa.string())) & (pc.field("finish_reason") != "error"))
-            self.kernel_paths.update(footer.kernel_paths)
+            self.kernel_paths |= dict.fromkeys(footer.kernel_paths, footer.reproducible)
             self._settings.update(_row_settings(folder.manifest, unit, part.filter(pc.field("index") == 0)))
             for values in part.drop_columns("input").to_pylist():
                 prompt = {name: values.pop(name) for name in _PROMPT_COLUMNS}
@@ -173,7 +173,7 @@ def _obstacles(old: Manifest, new: Manifest, source: ModelSource) -> Iterator[st
 
 
 def _settings_key(decoding: DecodingConfig, tool_choice: Any = None) -> str:
-    """Text, since the order of a schema's properties matters and mappings compare without it."""
+    """The settings that decide a sample, as text, since mappings compare without the order that a schema needs."""
     return f"{decoding.model_dump_json(exclude=_NO_EFFECT_ON_TOKENS)}{tool_choice}"
 
 

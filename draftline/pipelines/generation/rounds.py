@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Rounds:
-    """Only `until` takes more than one round."""
+    """Draws and judges a part's candidates. Only `until` takes more than one round."""
 
     _given: pa.Table
     _samples: Samples
@@ -36,7 +36,7 @@ class Rounds:
         for number in itertools.count():
             results = model.generate(f"{self._step.name}:{part.unit.number}:{number}", self._next_batch)
             if results and model.engine:
-                part.kernel_paths.add(model.engine.kernel_path)
+                part.kernel_paths[model.engine.kernel_path] = model.engine.reproducible
             self._samples.add(results)
             settled.append(self._judge())
             self._paused = time.time()
@@ -50,7 +50,7 @@ class Rounds:
         return pa.concat_tables(tables).take(np.concatenate(owners).argsort(kind="stable"))
 
     def _next_batch(self) -> Batch:
-        """The model calls this only when its engine is about to need rows, so the first call reads them."""
+        """The next round's requests. The first call, made when the engine is about to need rows, reads them."""
         if self._paused:
             self._part.waited += time.time() - self._paused
             return Batch(self._samples.requests(self._wanted), self._held_bytes, follow_up=self._follow_up())
@@ -76,7 +76,7 @@ class Rounds:
 
     @property
     def _held_bytes(self) -> int:
-        """The source rows may be far the larger, since they still hold their images."""
+        """The size of the part's rows. The source rows may be far the larger, since they still hold their images."""
         return max(self._given.nbytes, self._part.source.nbytes)
 
     def _stored(self, ids: Sequence[str]) -> list[StoredCandidates]:
@@ -102,11 +102,8 @@ class Rounds:
         if self._wanted:  # `keep` may compare all the candidates of a source row, so they settle together
             roots = self._given["root_id"].combine_chunks().dictionary_encode().indices.to_numpy()
             is_settled = ~np.isin(roots[owners], roots[list(self._wanted)])
-            table, owners, self._unsettled = (
-                table.filter(is_settled),
-                owners[is_settled],
-                np.unique(owners[~is_settled]),
-            )
+            self._unsettled = np.unique(owners[~is_settled])
+            table, owners = table.filter(is_settled), owners[is_settled]
         self._part.tally.rows_done = self._part.tally.rows - len(self._wanted)
         self._part.tally.candidates += len(table)
         self._part.tally.kept += int(table["kept"].to_numpy().sum())

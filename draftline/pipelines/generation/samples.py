@@ -17,13 +17,13 @@ class Samples:
 
     def __init__(self, rows: Sequence[Row], encoder: Encoder, stored: Sequence[StoredCandidates] = ()) -> None:
         self.rows, self._encoder, self._stored = rows, encoder, stored
-        self.totals, self.kernel_paths = Totals(), set[str]()
+        self.totals, self.kernel_paths = Totals(), dict[str, bool]()
         """Of what was drafted and copied."""
         self._requests = [encoder.encode(row) for row in rows]
         self._results = [each if isinstance(each, Result) else None for each in self._requests]
         self._asked: dict[Request, int] = {}
         """This round's requests, with their rows' positions."""
-        log_notes(self._requests)
+        _log_notes(self._requests)
 
     def requests(self, wanted: Mapping[int, Sequence[int]] | None = None) -> list[Request]:
         """`wanted` has some rows' indices, by position. Without it, every row gets those that its settings ask for."""
@@ -60,7 +60,7 @@ class Samples:
         return [result for position in positions if (result := self._results[position])]
 
     def _keep(self, position: int, request: Request, result: Result) -> None:
-        """Copied replies are parsed again, so that they have the columns that a fresh run would give them."""
+        """Adds candidates to a row. Copied ones are parsed again, so that their columns are a fresh run's."""
         if result.candidates[0].turns:  # a run of tools was parsed turn by turn, and lacks only the prompt's columns
             result = replace(self._encoder.finish(request, Result(result.id)), candidates=result.candidates)
         else:
@@ -70,8 +70,8 @@ class Samples:
         self._results[position] = result
 
 
-def log_notes(requests: Sequence[Request | Result]) -> None:
-    """A worker's log reaches the user, each warning once."""
+def _log_notes(requests: Sequence[Request | Result]) -> None:
+    """Logs the encoder's warnings, each once. A worker's log reaches the user."""
     for note in {note for request in requests for note in request.notes}:
         logging.getLogger(__name__).warning(note)
 

@@ -3,9 +3,9 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from draftline.configs import DecodingConfig, InputConfig, ModelConfig, Sections, Settings, SpeculationConfig
 from draftline.configs.limits import LIMITS
@@ -22,6 +22,9 @@ from draftline.pipelines.store.manifest import Manifest, changed
 _MOST_TURNS = 1000
 # These keys of `model` say which model it is, or change only its speed. Any other may change its tokens.
 _NOT_OF_THE_ENGINE = ("name", "api", "revision", "adapter", "adapter_any_base", "mtp_head")
+
+StepModel = Annotated[ModelConfig, BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)]
+"""A step's own model, which may be given by its name alone."""
 
 
 class UntilConfig(Section):
@@ -51,17 +54,12 @@ class GenerateConfig(StepConfig):
     image_column: str | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    model: ModelConfig | None = None
+    model: StepModel | None = None
     # These stay raw, since each holds only the keys that override the top-level section.
     decoding: dict[str, Any] | None = None
     speculation: dict[str, Any] | None = None
     engine: dict[str, Any] | None = None
     cluster: dict[str, Any] | None = None
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _name_alone(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
 
     @field_validator("call_tools", mode="before")
     @classmethod
@@ -87,6 +85,12 @@ def step_settings(
     if model.api:
         sections |= _for_server(sections, own)
     return Settings.model_construct(**dict(job) | sections, model=model)  # type: ignore[arg-type]
+
+
+def precision(model: ModelConfig) -> str:
+    """Such as `bfloat16`, `int8` or `bfloat16, int8 cache`."""
+    weights = model.dtype if model.quantization == "none" else model.quantization
+    return weights if model.kv_cache_dtype == "auto" else f"{weights}, {model.kv_cache_dtype} cache"
 
 
 def choose_backend(settings: Settings, decodings: Sequence[DecodingConfig], hardware: Hardware) -> ResolvedSettings:
@@ -154,7 +158,7 @@ def model_changes(stored: Manifest, now: Settings) -> Iterator[str]:
 
 
 def _checkpoint_changes(stored: Manifest, model: ModelConfig) -> Iterator[str]:
-    """A folder is known by its contents, so it may move. A hub model is known by its name and commit."""
+    """How the checkpoint differs. A folder is known by its contents, and a hub model by its name and commit."""
     before = stored.config.model
     same_name, same_adapter = _same_place(before.name, model.name), _same_place(before.adapter, model.adapter)
     is_folder = os.path.isdir(os.path.expanduser(model.name))
@@ -180,7 +184,10 @@ def _same_place(stored: str | None, given: str | None) -> bool:
 
 
 def _for_server(sections: Mapping[str, Any], own: GenerateConfig) -> dict[str, Section]:
-    """Its workers take no GPU. If the step names the server, the job's backend and drafts are for its other models."""
+    """The sections for a model behind a URL, whose workers take no GPU.
+
+    If the step itself names the server, the job's backend and drafts are left to the job's other models.
+    """
     engine = sections["engine"].model_copy(update={"device": "cpu"})
     found = {"engine": engine, "cluster": sections["cluster"].model_copy(update={"gpus_per_actor": 0})}
     if own.model:
@@ -190,7 +197,7 @@ def _for_server(sections: Mapping[str, Any], own: GenerateConfig) -> dict[str, S
 
 
 def _input(base: InputConfig, own: GenerateConfig, is_later: bool, continued: InputConfig | None) -> InputConfig:
-    """A source row's tools and template arguments go with its own prompt, and stay with its conversation."""
+    """The step's input section. A source row's tools and template arguments apply only to its own conversation."""
     chat = continued or base
     values = base.model_dump(exclude_unset=True) | {
         "tools": chat.tools,
@@ -209,7 +216,7 @@ def _input(base: InputConfig, own: GenerateConfig, is_later: bool, continued: In
 
 
 def _decoding(base: DecodingConfig, own: GenerateConfig) -> DecodingConfig:
-    """As a row's own settings override a job's, except that null restores a key's default."""
+    """The step's decoding over the job's, merged as a row's own is, except that null restores a key's default."""
     if not own.decoding:
         return base
     try:

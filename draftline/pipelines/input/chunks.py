@@ -28,8 +28,8 @@ from draftline.pipelines.input.readers.json_records import json_format, read_jso
 from draftline.pipelines.input.readers.record import Record
 from draftline.pipelines.input.readers.sheet_records import read_sheet
 from draftline.pipelines.input.readers.text import read_head
-from draftline.pipelines.input.rows import BATCH
 from draftline.pipelines.input.schema import ColumnTypes, infer_types, types_of
+from draftline.pipelines.input.source_rows import BATCH
 from draftline.pipelines.input.staging import CHUNK_ROWS, Chunk, chunk_table
 from draftline.prompts.arrow_records import record_values
 from draftline.prompts.columns import CONVERSATION_COLUMNS, find_column, fold, id_candidates, id_text, prompt_candidates

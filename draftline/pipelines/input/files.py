@@ -16,6 +16,7 @@ from draftline.configs import InputConfig
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.input.hub import locate
 from draftline.pipelines.input.job_results import find_parts
+from draftline.pipelines.store.folder import MANIFEST
 from draftline.pipelines.store.locations import Location
 from draftline.prompts import columns
 
@@ -42,7 +43,7 @@ _ROLES = (
     *(*columns.IMAGE_COLUMNS, *columns.ID_COLUMNS, "decoding", "continuation", "tools", "chat_template_kwargs"),
 )
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])")
-_SUBFOLDERS_ARE = {"dataset_dict.json": "splits", "_manifest.json": "steps"}
+_SUBFOLDERS_ARE = {"dataset_dict.json": "splits", MANIFEST: "steps"}
 _READ_AHEAD_BYTES = 8 * 2**20
 
 Details = dict[str, Any]
@@ -192,7 +193,7 @@ def _saved_shards(state: Location, listed: dict[str, Details]) -> list[str]:
 
 
 def _refuse_mixture(root: Location, chosen: dict[str, Details], listed: dict[str, Details]) -> None:
-    """A folder or glob that holds several splits of a dataset, or several steps of a recipe, is rarely meant whole."""
+    """Refuses a folder or glob with several splits of a dataset, or steps of a recipe. It is rarely meant whole."""
     found = {"splits": {" ".join(sorted(set(_SPLIT.findall(_below(root, path).lower())))) for path in chosen} - {""}}
     folders = [posixpath.split(folder) for folder in set(map(posixpath.dirname, chosen))]
     for marker, kind in _SUBFOLDERS_ARE.items():

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from draftline.pipelines.input.plan import Plan
+from draftline.pipelines.store.folder import MANIFEST
 from draftline.pipelines.store.locations import Location
+from draftline.pipelines.store.parts import FOOTER_BYTES
 from draftline.pipelines.store.rows import is_unfinished
-
-_FOOTER_BYTES = 2**16
 
 
 def find_parts(locations: Iterable[Location]) -> dict[Location, bool]:
@@ -35,20 +35,20 @@ def unfinished_jobs(parts: Iterable[Location]) -> Iterator[str]:
     """A warning for each job that has yet to write some of its parts."""
     for folder in dict.fromkeys(part.sibling(posixpath.dirname(part.path)) for part in parts):
         with contextlib.suppress(ValueError, KeyError):  # the parts were copied without their manifest
-            plan = Plan.model_validate(json.loads((folder / "_manifest.json").read() or b"")["plan"])
+            plan = Plan.model_validate(json.loads((folder / MANIFEST).read() or b"")["plan"])
             if missing := {unit.part_name for unit in plan.units()} - set(folder.names()):
                 yield f"the job in {folder} is unfinished, so the rows of {len(missing):,} of its parts are not read"
 
 
 def is_kept(batch: pa.RecordBatch) -> pa.Array:
-    """A step says which it kept. Of a plain job's candidates, those that are whole count."""
+    """Which rows to read: those that a step kept, or a plain job's finished candidates."""
     if "kept" in batch.schema.names:
         return batch["kept"].fill_null(False)
     return pc.and_not(batch["error_code"].is_null(), is_unfinished(batch["finish_reason"]))
 
 
 def with_content(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Format 1 stored only `text`, with any reasoning at its start."""
+    """Adds `content` to a part of format 1, which stored only `text`, with any reasoning at its start."""
     if "content" in batch.schema.names:
         return batch
     return batch.append_column("content", pc.replace_substring_regex(batch["text"], r"(?s)^.*</think>\s*", ""))
@@ -56,7 +56,7 @@ def with_content(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 def _greatest_index(part: Location) -> int | None:
     """From the part's footer. None for a file that is not ours, or is damaged and will be refused when it is read."""
-    tail = part.read(-_FOOTER_BYTES) or b""
+    tail = part.read(-FOOTER_BYTES) or b""
     if int.from_bytes(tail[-8:-4], "little") + 8 > len(tail):  # the footer's length
         tail = part.read() or b""
     with contextlib.suppress(pa.ArrowException, OSError, ValueError, TypeError):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from pydantic import BaseModel, PositiveInt
 
-from draftline.pipelines.input.rows import BATCH, Source
+from draftline.pipelines.input.source_rows import BATCH, SourceFile
 
 
 class PlannedFile(BaseModel, frozen=True):
@@ -27,8 +27,8 @@ class PlannedFile(BaseModel, frozen=True):
     """Whether all its rows go into the last part of the files before it."""
 
     @property
-    def source(self) -> Source:
-        return Source(self.name, self.format, self.prompt_column, self.id_column)
+    def source(self) -> SourceFile:
+        return SourceFile(self.name, self.format, self.prompt_column, self.id_column)
 
 
 class Unit(NamedTuple):

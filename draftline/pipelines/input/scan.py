@@ -20,8 +20,8 @@ from draftline.pipelines.input.chunks import FileReader
 from draftline.pipelines.input.decodings import DecodingExamples
 from draftline.pipelines.input.files import InputFile
 from draftline.pipelines.input.in_place import is_read_in_place, outline
-from draftline.pipelines.input.rows import ARROW_FORMATS, BATCH, place_name, positional_id
 from draftline.pipelines.input.schema import ColumnTypes, add_types
+from draftline.pipelines.input.source_rows import ARROW_FORMATS, BATCH, place_name, positional_id
 from draftline.pipelines.input.staging import Chunk, staged
 from draftline.pipelines.store.locations import Location
 from draftline.prompts.arrow_records import without_padding
@@ -147,7 +147,7 @@ def scan_file(task: ScanTask, reader: FileReader | None = None) -> FileScan:
 
 
 def refuse_repeated_ids(scans: Sequence[FileScan], config: InputConfig) -> None:
-    """Compares hashes, so that ten million ids take 80 MB, and rereads files only to confirm a repeat."""
+    """Refuses an id that occurs twice. It compares 8-byte hashes, and rereads files only to confirm a repeat."""
     hashes = np.concatenate([np.frombuffer(scan.id_hashes, np.uint64) for scan in scans])
     hashes.sort()
     repeated = np.unique(hashes[1:][hashes[1:] == hashes[:-1]])

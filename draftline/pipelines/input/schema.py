@@ -27,7 +27,7 @@ _SCALARS: dict[object, pa.DataType] = {
 
 
 def infer_types(records: Iterable[Mapping[str, Any]]) -> ColumnTypes:
-    """Arrow's own inference would turn true into 1.0, and text into a list of letters."""
+    """Each column's type. Arrow's own inference would turn true into 1.0, and text into a list of letters."""
     types: ColumnTypes = {}
     for name, shape in dict.fromkeys((name, _shape(value, 0)) for record in records for name, value in record.items()):
         if types.get(name, pa.null()) is not None:

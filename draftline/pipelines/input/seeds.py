@@ -17,8 +17,8 @@ from draftline.errors import RefusedError
 from draftline.pipelines.input.chunks import FileReader
 from draftline.pipelines.input.files import find_files
 from draftline.pipelines.input.readers.record import Record
-from draftline.pipelines.input.rows import place_name
 from draftline.pipelines.input.schema import ColumnTypes, infer_types
+from draftline.pipelines.input.source_rows import place_name
 from draftline.pipelines.input.staging import chunk_table
 from draftline.pipelines.store.locations import Location
 from draftline.prompts.arrow_records import record_values, without_padding

@@ -19,15 +19,26 @@ from draftline.pipelines.input.images import JobImages
 from draftline.pipelines.input.in_place import is_read_in_place, read_in_place
 from draftline.pipelines.input.job_results import unfinished_jobs
 from draftline.pipelines.input.plan import Plan, PlannedFile, Span, Unit
-from draftline.pipelines.input.rows import BATCH, SEEDS, Source, SourceRows
 from draftline.pipelines.input.scan import FileScan, Inspector, Map, ScanTask, map_here, scan_files, scan_first_rows
 from draftline.pipelines.input.seeds import Seeds
+from draftline.pipelines.input.source_rows import BATCH, SEEDS, SourceFile, SourceRows
 from draftline.pipelines.input.staging import chunk_name, chunk_numbers, read_staged
 from draftline.pipelines.input.survey import Survey, survey_scans
 from draftline.pipelines.store.images import ImageStore
 from draftline.pipelines.store.locations import Location
 
-__all__ = ["Input", "Map", "Plan", "PlannedFile", "Source", "SourceRows", "Survey", "Unit", "UnitReader", "map_here"]
+__all__ = [
+    "Input",
+    "Map",
+    "Plan",
+    "PlannedFile",
+    "SourceFile",
+    "SourceRows",
+    "Survey",
+    "Unit",
+    "UnitReader",
+    "map_here",
+]
 
 _WithPaths = TypeVar("_WithPaths", InputConfig, SeedColumn)
 _FIRST_ROWS_BYTES = 16 * 2**20

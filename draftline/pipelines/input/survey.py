@@ -12,9 +12,9 @@ from draftline.configs import DecodingConfig, InputConfig
 from draftline.errors import RefusedError
 from draftline.pipelines.input.decodings import DecodingExamples
 from draftline.pipelines.input.plan import Plan, PlannedFile, encode_schema
-from draftline.pipelines.input.rows import BATCH, SEEDS
 from draftline.pipelines.input.scan import FileScan, refuse_repeated_ids
 from draftline.pipelines.input.schema import ColumnTypes, add_types, input_schema, json_columns
+from draftline.pipelines.input.source_rows import BATCH, SEEDS
 from draftline.prompts.columns import context_candidates, find_column, id_candidates, missing_column
 
 _CANDIDATES_PER_PART = 1000

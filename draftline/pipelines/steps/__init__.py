@@ -1,1 +1,1 @@
-"""The kinds of step, and the expressions and functions that they evaluate."""
+"""The kinds of step, and the SQL expressions that they evaluate."""

@@ -14,9 +14,9 @@ from draftline.engine.backends import Hardware
 from draftline.errors import RefusedError
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.input.source import SourceRows, Survey
-from draftline.pipelines.steps.columns import Verdicts, check_names_and_syntax, with_earlier_steps
-from draftline.pipelines.steps.expressions.values import empty_table
+from draftline.pipelines.steps.expressions.arrow_types import empty_table
 from draftline.pipelines.steps.part import Part, WholeSet
+from draftline.pipelines.steps.verdicts import Verdicts, check_names_and_syntax, with_earlier_steps
 from draftline.pipelines.store.manifest import Manifest, StoredStep, changed, section_changes, storable_settings
 from draftline.pipelines.store.rows import CARRIED_COLUMNS, FIXED_COLUMNS, candidate_ids, filled, input_type, row_schema
 
@@ -90,7 +90,7 @@ class Step(Generic[C]):
 
     @property
     def maker(self) -> "Step[Any]":
-        """The step that gave its rows their ids, indices and replies."""
+        """The step that gave its rows their ids, indices and replies: itself, or the last before it that did."""
         return self if self.branches else self.parent.maker
 
     @property

@@ -19,7 +19,8 @@ from draftline.pipelines.functions import Functions
 from draftline.pipelines.input.source import Survey
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.part import Part
-from draftline.pipelines.steps.values import Text, check_prompts, dropping
+from draftline.pipelines.steps.values import Text, check_prompts
+from draftline.pipelines.steps.verdicts import dropping
 
 _COLUMNS = pa.schema({"contaminated_by": pa.string(), "contaminated_text": pa.string(), "overlap": pa.float64()})
 _CHARACTERS_SHOWN = 2000

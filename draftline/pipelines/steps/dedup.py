@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from draftline.configs.step import Sql, StepConfig
 from draftline.errors import RefusedError, invalid_row
-from draftline.pipelines.curation.blocks import read_verdicts
+from draftline.pipelines.curation.blocks import for_decision, read_verdicts, with_verdicts
 from draftline.pipelines.curation.duplicates import VERDICT, find_duplicates
 from draftline.pipelines.curation.matchers import Exact, MinHash
 from draftline.pipelines.curation.neighbours import find_neighbours
@@ -21,8 +21,10 @@ from draftline.pipelines.functions import Functions
 from draftline.pipelines.input.source import Survey, Unit
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.embed import Embed
+from draftline.pipelines.steps.expressions.arrow_types import is_list
 from draftline.pipelines.steps.part import Part, WholeSet
-from draftline.pipelines.steps.values import Text, Value, check_prompts, dropping, failing, for_decision, with_verdicts
+from draftline.pipelines.steps.values import Text, Value, check_prompts
+from draftline.pipelines.steps.verdicts import dropping, failing
 
 _UNUSED_KEYS = {
     "minhash": {"vector"},
@@ -112,8 +114,7 @@ class Dedup(Step[DedupConfig]):
 
 
 def _is_vector(kind: Any) -> bool:
-    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    return is_list and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type))
+    return is_list(kind) and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type))
 
 
 def _has_direction(vectors: pa.ChunkedArray) -> Any:

@@ -5,25 +5,25 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import pyarrow as pa
-from pydantic import field_validator
 
 from draftline.actors.model import Loader
 from draftline.configs import ModelConfig
 from draftline.configs.cluster import ClusterConfig
 from draftline.configs.step import Sql, StepConfig
 from draftline.errors import RefusedError, RowError
-from draftline.pipelines.curation.encoders import Encoder, Values
+from draftline.pipelines.curation.encoders import EncoderModel, Values
+from draftline.pipelines.generation.settings import StepModel
 from draftline.pipelines.input.source import Survey
 from draftline.pipelines.steps.base import Step
-from draftline.pipelines.steps.columns import with_failures
 from draftline.pipelines.steps.part import Part
 from draftline.pipelines.steps.values import check_prompts
+from draftline.pipelines.steps.verdicts import with_failures
 from draftline.pipelines.store.manifest import Manifest
 
 if TYPE_CHECKING:
     from draftline.pipelines.config import JobConfig
 
-E = TypeVar("E", bound=Encoder)
+E = TypeVar("E", bound=EncoderModel)
 
 FLOATS = pa.list_(pa.float32())
 TRUNCATED = pa.field("text_truncated", pa.bool_())
@@ -32,15 +32,10 @@ TRUNCATED = pa.field("text_truncated", pa.bool_())
 class EncoderConfig(StepConfig):
     overrides = ("model", "cluster")  # the fingerprint has the model, pinned
 
-    model: ModelConfig
+    model: StepModel
     text: Sql | None = None
     on_too_long: Literal["error", "truncate"] = "error"
     cluster: ClusterConfig = ClusterConfig()
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _name_alone(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
 
 
 class EncoderStep(Step[EncoderConfig], Generic[E]):
@@ -50,8 +45,6 @@ class EncoderStep(Step[EncoderConfig], Generic[E]):
     def __init__(self, config: EncoderConfig, job: "JobConfig", earlier: Mapping[str, Step[Any]]) -> None:
         super().__init__(config, job, earlier)
         cluster = job.cluster.model_copy(update=config.cluster.model_dump(exclude_unset=True))
-        if cluster.address != job.cluster.address:
-            raise RefusedError("all steps run on one cluster; give cluster.address at the top level")
         self.settings = self.settings.model_copy(update={"cluster": cluster})
 
     @property
@@ -70,7 +63,7 @@ class EncoderStep(Step[EncoderConfig], Generic[E]):
         yield from super().resume(stored)
 
     def fingerprint(self) -> dict[str, Any]:
-        """A folder is known by its contents alone, so it may move."""
+        """The pinned model. A folder is known by its contents alone, so it may move."""
         model = self._model
         return {
             "model.name": model.name if model.revision else None,
@@ -100,6 +93,7 @@ class EncoderStep(Step[EncoderConfig], Generic[E]):
         values: list[Any] = [None] * len(rows)
         truncated: list[bool | None] = [None] * len(rows)
         failures, part.tally.rows = {}, len(rows)
+        part.kernel_paths[self.encoder.kernel_path] = True
         # One part at a time, so that each is committed as early as it can be.
         with self._turn:
             for row, error_code in enumerate(rows["error_code"].to_pylist()):

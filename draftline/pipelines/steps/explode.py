@@ -9,13 +9,13 @@ from pydantic import Field
 
 from draftline.configs.limits import LIMITS
 from draftline.configs.step import Sql, StepConfig
-from draftline.errors import RefusedError, invalid_row
+from draftline.errors import invalid_row
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.base import Step
-from draftline.pipelines.steps.columns import evaluate, with_failures
-from draftline.pipelines.steps.expressions import Expressions
+from draftline.pipelines.steps.expressions.arrow_types import is_list
 from draftline.pipelines.steps.part import Part
-from draftline.pipelines.steps.values import dropping
+from draftline.pipelines.steps.values import Value
+from draftline.pipelines.steps.verdicts import dropping, with_failures
 from draftline.pipelines.store.rows import filled, row_schema
 
 _USUAL_ITEMS = 8
@@ -32,26 +32,23 @@ class Explode(Step[ExplodeConfig]):
     drop_reason = "no_items"
 
     def bind_own(self, scope: pa.Schema, functions: Functions) -> Sequence[pa.Field]:
-        self._items = Expressions({"_items": self.config.items}, scope, {"_items": "items"}, functions)
-        kind = self._items.schema[0].type
-        if not (pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)):
-            example = """from_json(content, '["VARCHAR"]') or string_split(content, chr(10))"""
-            raise RefusedError(f"items must be a list, such as {example}, but it gives {kind}", "items")
-        return [pa.field("item", kind.value_type)]
+        wanted = """a list, such as from_json(content, '["VARCHAR"]') or string_split(content, chr(10))"""
+        self._items = Value("items", self.config.items, scope, functions, is_list, wanted)
+        return [pa.field("item", self._items.type.value_type)]
 
     def fan_out(self) -> tuple[int, int]:
         usual = min(_USUAL_ITEMS, self.config.max_items)
         return usual, usual
 
     def transform(self, part: Part) -> pa.Table:
-        rows, most = self.parent.read(part), self.config.max_items
-        values, failures = evaluate(self._items, self.scope(rows))
-        lists = values[0].combine_chunks()
+        rows, values = self._items.of(self, self.parent.read(part))
+        lists, most = values.combine_chunks(), self.config.max_items
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-        for row in np.flatnonzero(lengths > most).tolist():
-            failures[row] = invalid_row(f"the list has {lengths[row]:,} elements, more than max_items ({most:,})")
-        rows = with_failures(rows, failures, "items")
-
+        too_long = {
+            row: invalid_row(f"the list has {lengths[row]:,} elements, more than max_items ({most:,})")
+            for row in np.flatnonzero(lengths > most).tolist()
+        }
+        rows = with_failures(rows, too_long, "items")
         # A row that has no element to give still gives one dropped row, so that it is accounted for.
         has_items = (lengths > 0) & (lengths <= most)
         counts = np.where(has_items, lengths, 1)

@@ -10,11 +10,10 @@ import pyarrow.compute as pc
 from draftline.configs.step import INPUT, StepConfig
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.base import Step, step_named
-from draftline.pipelines.steps.columns import with_earlier_steps, with_failures
 from draftline.pipelines.steps.expressions import Aggregates
-from draftline.pipelines.steps.expressions.values import empty_table
+from draftline.pipelines.steps.expressions.arrow_types import empty_table
 from draftline.pipelines.steps.part import Part
-from draftline.pipelines.steps.values import dropping
+from draftline.pipelines.steps.verdicts import dropping, with_earlier_steps, with_failures
 from draftline.pipelines.store.rows import row_schema
 
 if TYPE_CHECKING:

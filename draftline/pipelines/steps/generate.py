@@ -24,11 +24,12 @@ from draftline.pipelines.generation.settings import (
     engine_changes,
     model_changes,
     pinned,
+    precision,
     step_settings,
 )
 from draftline.pipelines.input.columns import check_named_columns, check_prompt_source
-from draftline.pipelines.input.rows import BATCH
 from draftline.pipelines.input.source import SourceRows, Survey
+from draftline.pipelines.input.source_rows import BATCH
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.part import Part
 from draftline.pipelines.store.manifest import Manifest, section_changes
@@ -58,8 +59,6 @@ class Generate(Step[GenerateConfig]):
         self._continued = self._step_continued(earlier)
         continued = self._continued.settings.input if self._continued else None
         self.settings = step_settings(job.sections(), job.model, config, is_later=self.depth > 0, continued=continued)
-        if self.settings.cluster.address != job.cluster.address:
-            raise RefusedError("all steps run on one cluster; give cluster.address at the top level")
         self._check_keys()
         check_tool_keys(config, self.settings)
         self._tool_timeout_s = job.functions.timeout_s
@@ -164,9 +163,8 @@ class Generate(Step[GenerateConfig]):
 
     def describe(self) -> list[str]:
         model = self.settings.model
-        precision = model.dtype if model.quantization == "none" else model.quantization
         return [
-            f"Model    {model.name} ({model.api.url if model.api else precision})",
+            f"Model    {model.name} ({model.api.url if model.api else precision(model)})",
             f"Backend  {self.settings.engine.backend}: {self._resolved['backend_reason']}",
         ]
 
@@ -225,9 +223,7 @@ class Generate(Step[GenerateConfig]):
                 f"history must name a step that its rows came through ({', '.join(self.path) or 'none did'})"
             )
         step = earlier[name].maker
-        while (
-            not (isinstance(step, Generate) or step.branches) and step.ancestors
-        ):  # a union's first member speaks for it
+        while not step.branches and step.ancestors:  # a union's first member stands for it
             step = step.sources[0].maker
         if not isinstance(step, Generate) or step.only_scores:
             raise RefusedError(f"history names {name}, whose rows have no reply; name a step that writes one")

@@ -46,7 +46,8 @@ class Part:
     tally: Tally = field(default_factory=Tally)
     totals: Totals = field(default_factory=Totals)
     """Those that its rows do not tell."""
-    kernel_paths: set[str] = field(default_factory=set)
+    kernel_paths: dict[str, bool] = field(default_factory=dict)
+    """Those that made its rows, each with whether it is reproducible."""
     digests: dict[str, str] = field(default_factory=dict)
     """Of the parts that it has read, by step."""
     started: float = 0.0

@@ -9,13 +9,14 @@ import pyarrow.compute as pc
 from pydantic import Field, model_validator
 
 from draftline.configs.step import Sql, StepConfig
-from draftline.pipelines.curation.blocks import MAX_ROWS, read_verdicts
+from draftline.pipelines.curation.blocks import MAX_ROWS, for_decision, read_verdicts, with_verdicts
 from draftline.pipelines.curation.ranking import rank_rows
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.input.source import Unit
 from draftline.pipelines.steps.base import Step
 from draftline.pipelines.steps.part import Part, WholeSet
-from draftline.pipelines.steps.values import Value, dropping, for_decision, with_verdicts
+from draftline.pipelines.steps.values import Value
+from draftline.pipelines.steps.verdicts import dropping
 
 
 class SelectConfig(StepConfig):

@@ -13,16 +13,16 @@ from draftline.pipelines.functions import Functions
 from draftline.pipelines.generation.images import read_images
 from draftline.pipelines.generation.prompting import Prompting
 from draftline.pipelines.input.source import Survey
+from draftline.pipelines.input.source_rows import BATCH
 from draftline.pipelines.steps.base import Step
-from draftline.pipelines.steps.columns import evaluate, with_failures
 from draftline.pipelines.steps.expressions import Expressions
 from draftline.pipelines.steps.part import Part
+from draftline.pipelines.steps.verdicts import evaluate, failing, with_failures
 from draftline.prompts.columns import image_columns
 from draftline.prompts.rows import Row
 
 # Without its calls, every reply that only calls tools would have the same empty text.
 _REPLY = "CASE WHEN len(tool_calls) > 0 THEN concat(content, CAST(tool_calls AS VARCHAR)) ELSE content END"
-_ERROR_COLUMNS = ["error_code", "error_message"]
 
 
 class Value:
@@ -32,8 +32,9 @@ class Value:
         self, key: str, sql: str, scope: pa.Schema, functions: Functions, fits: Callable[[Any], bool], wanted: str
     ) -> None:
         self._key, self._sql = key, Expressions({"_value": sql}, scope, {"_value": key}, functions)
-        if not fits(kind := self._sql.schema[0].type):
-            raise RefusedError(f"{key} must be {wanted}, but it gives {kind}", key)
+        self.type = self._sql.schema[0].type
+        if not fits(self.type):
+            raise RefusedError(f"{key} must be {wanted}, but it gives {self.type}", key)
 
     def of(self, step: Step[Any], rows: pa.Table) -> tuple[pa.Table, pa.ChunkedArray]:
         """`rows`, with an error for each one that the SQL failed on, and the values."""
@@ -93,7 +94,7 @@ def check_prompts(step: Step[Any], sql: str | None, survey: Survey) -> Sequence[
     """Refuses an input that has no prompts, if they are what the step would read."""
     if reads_prompts(step, sql) and step.settings.input.template is None:
         for file in survey.files:
-            if file.rows and not (file.prompt_column or file.format == "openai-batch"):
+            if file.rows and not (file.prompt_column or file.format == BATCH):
                 raise RefusedError(f"{file.name} has no prompt column; set text, as in text: input.body", "text")
     return ()
 
@@ -105,38 +106,10 @@ def source_prompts(config: InputConfig, rows: pa.Table, part: Part) -> list[Row]
     roots = pc.index_in(rows["root_id"], source.ids).to_pylist()
     # A row's decoding settings have no bearing on its prompt, and may not suit the default ones.
     prompts = [
-        prompting.row("", "", {**(records[root] or {}), "decoding": None}, source.sources[root], images)
-        for root in roots
+        prompting.row("", "", {**(records[root] or {}), "decoding": None}, source.files[root], images) for root in roots
     ]
-    readers = {each.name: source.images.reader(each.name) for each in set(source.sources)}
-    read_images(prompts, [readers[source.sources[root].name] for root in roots])
+    read_images(prompts, source.image_readers(roots))
     return prompts
-
-
-def failing(rows: pa.Table, where: Any, error: RowError, what: str) -> pa.Table:
-    """Gives `error` to the rows `where` says, unless they have one."""
-    return with_failures(rows, dict.fromkeys(pc.indices_nonzero(where).to_pylist(), error), what)
-
-
-def for_decision(rows: pa.Table, **values: Any) -> pa.Table:
-    """What a decision over the whole set reads of these rows."""
-    errors = [rows[name].combine_chunks() for name in _ERROR_COLUMNS]
-    failure = pa.StructArray.from_arrays(errors, _ERROR_COLUMNS, mask=errors[0].is_null())
-    return pa.table({"id": rows["id"], "index": rows["index"], "failure": failure, **values})
-
-
-def with_verdicts(rows: pa.Table, verdicts: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """`rows` with these columns of their verdicts, and with the errors that they had when they were judged."""
-    for name in _ERROR_COLUMNS:
-        rows = rows.set_column(rows.schema.get_field_index(name), name, pc.struct_field(verdicts["failure"], name))
-    for name in columns:
-        rows = rows.append_column(name, verdicts[name])
-    return rows
-
-
-def dropping(rows: pa.Table, where: Any, reason: str) -> pa.Table:
-    """`rows` with a `drop_reason`, which is `reason` for those that `where` says."""
-    return rows.append_column("drop_reason", pc.if_else(where, reason, pa.scalar(None, pa.string())))
 
 
 def _is_text(kind: pa.DataType) -> bool:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.input.plan import Unit
 from draftline.pipelines.store.locations import TEMPORARY_NAME, Location
-from draftline.pipelines.store.manifest import Manifest, parse_manifest
+from draftline.pipelines.store.manifest import Manifest, RecipeManifest, parse_manifest
 from draftline.pipelines.store.migrations import migrate_part
 from draftline.pipelines.store.parts import (
+    FOOTER_BYTES,
     FORMAT_VERSION,
     Footer,
     Totals,
@@ -31,7 +32,6 @@ REPLIES = "replies"
 _STAGED = "_staged"
 _JOB_ID = re.compile(r"[0-9a-f]{32}")
 _SYSTEM_FILES = (".DS_Store", "lost+found")
-_FOOTER_BYTES = 2**16
 _FOOTER_READERS, _PART_READERS = 16, 4
 
 
@@ -64,16 +64,9 @@ class OutputFolder:
     def open(cls, path: str | os.PathLike[str]) -> "OutputFolder":
         """An existing job's folder, local or on S3."""
         location = Location.parse(path)
-        if folder := cls.find(location):
-            return folder
-        raise RefusedError(f"{location} is not a job's output folder: it has no {MANIFEST}; check the path")
-
-    @classmethod
-    def find(cls, location: Location) -> "OutputFolder | None":
-        data = (location / MANIFEST).read()
-        if data is None:
-            return None
-        stored = parse_manifest(data, str(location / MANIFEST))
+        stored = read_manifest(location)
+        if stored is None:
+            raise not_a_job(location)
         if not isinstance(stored, Manifest):
             example = location / stored.steps[0].name
             raise RefusedError(f"{location} holds a recipe, and each step has a folder of its own, such as {example}")
@@ -105,7 +98,7 @@ class OutputFolder:
         return footer if footer and self._belongs(footer, unit) else None
 
     def commit(self, unit: Unit, table: pa.Table, footer: Footer, *, replace: bool) -> Footer:
-        """Returns the footer of the part that stands, which is another writer's if that was first."""
+        """Writes a part. Returns the footer of the one that stands, which is another writer's if that was first."""
         data = encode_part(table if self.manifest.step else table.drop_columns(list(VERDICT_COLUMNS)), footer)
         self.check_still_ours()
         written = (self.location / unit.part_name).write(data, replace=replace)
@@ -121,7 +114,10 @@ class OutputFolder:
             )
 
     def inventory(self, sources: Sequence[Inventory] = (), *, verify: bool = False) -> Inventory:
-        """`sources` are those of the steps that this one reads. `verify` reads each part whole, not only its footer."""
+        """Checks the parts against the plan, and against `sources`, the inventories of the steps that this one reads.
+
+        `verify` reads each part whole, not only its footer.
+        """
         names = set(self.location.names())
         units = list(self.manifest.plan.units())
         present = [unit for unit in units if unit.part_name in names]
@@ -161,7 +157,7 @@ class OutputFolder:
 
     def _footer(self, unit: Unit, verify: bool = False) -> Footer | None:
         part = self.location / unit.part_name
-        tail = part.read(-_FOOTER_BYTES)
+        tail = part.read(-FOOTER_BYTES)
         if tail is None:
             return None
         footer = decode_footer(tail) or decode_footer(part.read() or b"")
@@ -178,8 +174,17 @@ class OutputFolder:
         return footer.model_copy(update={"totals": footer.totals.model_copy(update=lacking)})
 
 
+def read_manifest(location: Location) -> Manifest | RecipeManifest | None:
+    data = (location / MANIFEST).read()
+    return None if data is None else parse_manifest(data, str(location / MANIFEST))
+
+
+def not_a_job(location: Location) -> RefusedError:
+    return RefusedError(f"{location} is not a job's output folder: it has no {MANIFEST}; check the path")
+
+
 def parent_digest(sources: Sequence[Inventory], units: Sequence[Unit]) -> str:
-    """That of a part made from these units of `sources`. While one of them is missing, no part has it."""
+    """The `parent_digest` of a part made from these units of `sources`. While one is missing, no part has it."""
     return joined_digest([each.done[unit].digest if unit in each.done else "-" for unit in units for each in sources])
 
 
@@ -202,7 +207,7 @@ def tidy(location: Location) -> None:
 
 
 def refuse_occupied(location: Location) -> None:
-    """A folder with no manifest must hold nothing of anyone else's."""
+    """Refuses a folder that has no manifest and holds someone else's files."""
     names = location.names()
     others = [name for name in names if name not in (_STAGED, *_SYSTEM_FILES) and not TEMPORARY_NAME.fullmatch(name)]
     if others and MANIFEST not in names:  # with one, another driver has just started

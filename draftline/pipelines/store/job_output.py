@@ -6,9 +6,18 @@ from dataclasses import dataclass
 
 from draftline.errors import RefusedError
 from draftline.images import STORE_FOLDER
-from draftline.pipelines.store.folder import MANIFEST, REPLIES, Inventory, OutputFolder, staging_of, tidy
+from draftline.pipelines.store.folder import (
+    MANIFEST,
+    REPLIES,
+    Inventory,
+    OutputFolder,
+    not_a_job,
+    read_manifest,
+    staging_of,
+    tidy,
+)
 from draftline.pipelines.store.locations import Location
-from draftline.pipelines.store.manifest import Manifest, RecipeManifest, parse_manifest
+from draftline.pipelines.store.manifest import Manifest, RecipeManifest
 from draftline.pipelines.store.parts import FORMAT_VERSION
 
 
@@ -21,10 +30,8 @@ class JobOutput:
 
     @classmethod
     def find(cls, location: Location) -> "JobOutput | None":
-        data = (location / MANIFEST).read()
-        if data is None:
+        if (stored := read_manifest(location)) is None:
             return None
-        stored = parse_manifest(data, str(location / MANIFEST))
         if isinstance(stored, Manifest):
             return cls(location, (OutputFolder(location, stored),))
         return cls(location, tuple(OutputFolder(location / each.name, each) for each in stored.steps))
@@ -35,7 +42,7 @@ class JobOutput:
         location = Location.parse(path)
         output = cls.find(location)
         if output is None:
-            raise RefusedError(f"{location} is not a job's output folder: it has no {MANIFEST}; check the path")
+            raise not_a_job(location)
         own, above = output.folders[0], location.path.rpartition("/")[0]
         recipe = cls.find(location.sibling(above)) if above and own.manifest.step and not output.is_recipe else None
         same = [each for each in recipe.folders if each.manifest.job_id == own.manifest.job_id] if recipe else []
@@ -43,7 +50,7 @@ class JobOutput:
 
     @classmethod
     def create(cls, location: Location, manifests: Sequence[Manifest]) -> "JobOutput":
-        """If another driver was first, the job that it made."""
+        """Writes a new job's manifest. If another driver was first, gives the job that it made."""
         (location / MANIFEST).write(_encoded(manifests), replace=False)
         return cls.open(str(location))[0]
 

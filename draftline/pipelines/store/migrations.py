@@ -1,4 +1,4 @@
-"""Reading the manifests and parts of earlier formats as today's. Nothing else knows what those formats lacked."""
+"""Reading the manifests and parts of earlier formats as today's."""
 
 import json
 from typing import TYPE_CHECKING, Any

@@ -18,6 +18,8 @@ from draftline.prompts.arrow_records import FromJson, record_values
 FORMAT_VERSION = 3
 CANDIDATE_ERRORS = ("expression_error", "function_error")
 """The errors that a candidate can have while its siblings stay sound."""
+FOOTER_BYTES = 2**16
+"""This much of a part's end usually holds its whole footer."""
 _FOOTER_KEY = b"draftline"
 _COUNTERS = ("errors", "finish_reasons", "drop_reasons", "not_reused")
 
@@ -100,6 +102,8 @@ class Footer(BaseModel):
     """That of the parts which these rows came from. Once it differs, this part is out of date."""
     kernel_paths: list[str] = []
     """The devices and kernels that generated its rows, copied ones too. Rows from two of them may differ in bits."""
+    reproducible: bool = True
+    """Whether all of those kernels keep a row independent of its batch. An engine may fall back to some that do not."""
     context_length: int | None = None
     """The engine's, which a backend may have cut to fit its memory."""
 

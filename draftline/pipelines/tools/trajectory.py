@@ -7,7 +7,7 @@ from typing import Any
 from draftline.decoding.types import Candidate, FinishReason, length_normalised
 from draftline.prompts.conversation import Message
 
-_PER_TOKEN = ("token_logprobs", "sampling_logprobs", "top_token_ids", "top_logprobs")
+PER_TOKEN = ("token_logprobs", "sampling_logprobs", "top_token_ids", "top_logprobs")
 
 
 def joined(
@@ -25,7 +25,7 @@ def joined(
         values |= {name: _total(replies, name) for name in ("prompt_tokens", "completion_tokens", "logprob")}
         has_tokens = all(reply.prompt_token_ids and reply.token_ids is not None for reply in replies)
         values |= (
-            _aligned(replies) if has_tokens else {name: _total(replies, name) for name in ("token_ids", *_PER_TOKEN)}
+            _aligned(replies) if has_tokens else {name: _total(replies, name) for name in ("token_ids", *PER_TOKEN)}
         )
         logprob, length = values["logprob"], values["completion_tokens"]
         values["score"] = None if logprob is None else length_normalised(logprob, length or 1, length_penalty)
@@ -47,7 +47,7 @@ def _aligned(replies: Sequence[Candidate]) -> dict[str, Any]:
     first, whole = replies[0], [*replies[-1].prompt_token_ids, *replies[-1].token_ids]
     start = min(shared_length(reply.prompt_token_ids, first.prompt_token_ids) for reply in replies)
     columns: dict[str, Any] = {
-        name: None if getattr(first, name) is None else [None] * len(whole) for name in _PER_TOKEN
+        name: None if getattr(first, name) is None else [None] * len(whole) for name in PER_TOKEN
     }
     for reply in replies:
         begin = len(reply.prompt_token_ids)

@@ -6,10 +6,14 @@ import shutil
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+import duckdb
 import pytest
 
 from draftline import DraftlineError, RefusedError
+from draftline.pipelines.export.publish import publish
+from draftline.pipelines.export.report import write_page
 from draftline.pipelines.export.status import read_report
+from tests.pipelines.conftest import ROOT
 from tests.pipelines.dice import Dice
 from tests.pipelines.test_recipe import drawn, questions
 
@@ -20,10 +24,12 @@ class Elsewhere(Dice):
 
     kernel_path: str = "dice"
     fits: int = 200
+    reproducible: bool = True
 
     def engine(self, config):
         engine = super().engine(config)
         engine.kernel_path, engine.context_length = self.kernel_path, config.model.max_length or self.fits
+        engine.reproducible = self.reproducible
         self.log("lengths", engine.context_length)
         logging.getLogger("draftline.engine").warning("something about the rows")
         return engine
@@ -90,11 +96,47 @@ def test_a_resume_elsewhere_keeps_the_context_length_and_the_folder_tells_of_the
     assert mixture in inline.run(reuse=inline.folder / "first", decoding__n=2).describe()
 
 
+def card_of(bench):
+    publish(str(bench.output), str(bench.folder / "published"))
+    return (bench.folder / "published/README.md").read_text()
+
+
+def test_the_card_promises_nothing_after_a_fall_back_nor_of_rows_copied_from_one(inline):
+    inline.write("a.jsonl", questions(2))
+    assert inline.run().reproducible and "| yes |" in card_of(inline)
+    inline.output, inline.loader = inline.folder / "fallen", Elsewhere(inline.folder, reproducible=False)
+    assert not inline.run().reproducible and "| not promised |" in card_of(inline)
+    inline.output, inline.loader = inline.folder / "copied", Dice(inline.folder)
+    assert not inline.run(reuse=inline.folder / "fallen").reproducible
+
+
+def test_the_card_of_a_mixture_promises_nothing_and_names_no_server(inline):
+    inline.write("a.jsonl", questions(2))
+    inline.run(output__rows_per_part=1)
+    inline.parts()[1].unlink()
+    inline.loader = Elsewhere(inline.folder, kernel_path="api http://teacher.internal:8000/v1")
+    inline.run()
+    card = card_of(inline)
+    assert "| not promised |" in card and "a mixture" in card and "teacher" not in card
+
+
 def test_the_inputs_warnings_stay_with_the_data(inline):
     inline.write("a.jsonl", [*questions(3), "{broken"])
     inline.run()
     [warning] = read_report(inline.output).warnings
     assert warning.startswith("1 record(s) cannot be used")
+    write_page(str(inline.output))
+    assert "1 record(s) cannot be used" in (inline.output / "_report.html").read_text()
+
+
+def test_the_manifest_names_duckdb_and_a_version_that_no_earlier_release_had(inline):
+    inline.write("a.jsonl", questions(1))
+    inline.run()
+    versions = json.loads((inline.output / "_manifest.json").read_text())["versions"]
+    earlier = json.loads((ROOT / "tests/fixtures/format-2/out/solve/_manifest.json").read_text())["versions"]
+    assert versions["duckdb"] == duckdb.__version__
+    assert versions["draftline"] != earlier["draftline"]
+    assert versions["draftline"] in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_a_small_job_whose_rows_mostly_fail_is_a_failure_each_time(inline):

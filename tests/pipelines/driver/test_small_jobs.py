@@ -15,7 +15,7 @@ class Distant(LocalExecutor):
         self.given = []
 
     def place(self, settings):
-        return super().place(settings)._replace(is_dispensable=True)
+        return super().place(settings)._replace(driver_can_replace=True)
 
     def running(self, stage, units):
         self.given += [unit.number for unit in units]

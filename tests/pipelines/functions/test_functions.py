@@ -290,7 +290,13 @@ def start_script(folder, *arguments, script=SCRIPT, helper="def twice(n): return
     (folder / "helpers.py").write_text(helper)
     environment = os.environ | {"PYTHONHASHSEED": "random", "PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "main.py", *arguments], cwd=folder, env=environment, **pipes)
+    return subprocess.Popen(
+        [sys.executable, "main.py", *arguments],
+        cwd=folder,
+        env=environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+        **pipes,
+    )
 
 
 def test_a_scripts_closure_travels_whole_and_its_digest_follows_what_it_does(tmp_path):

@@ -42,7 +42,7 @@ for statement in {statements!r}:
 
 def test_an_expression_gets_a_programs_verdict_and_output():
     table = pa.table({"code": ["print('é' * 2)", "x = 1\nassert x == 2, 'wrong'", None]})
-    values = Expressions({"v": "run_python(code)"}, table.schema, {"v": "v"}).run(table)["v"].to_pylist()
+    values = Expressions({"v": "run_python(code)"}, table.schema, {"v": "v"}).evaluate(table)[0]["v"].to_pylist()
     assert (values[0], values[1]["ok"], values[2]) == ({"ok": True, "stdout": "éé\n", "stderr": ""}, False, None)
     assert "line 2" in values[1]["stderr"] and values[1]["stderr"].endswith("AssertionError: wrong\n")
 

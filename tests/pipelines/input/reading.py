@@ -32,7 +32,7 @@ class Read:
     def _rows(self, part):
         template = self.config.input.template
         rules = RecordRules(self.config.input, self.config.decoding, template and Template(template).render)
-        columns = zip(part.ids.to_pylist(), part.origins, part.errors, part.sources, part.records(), strict=True)
+        columns = zip(part.ids.to_pylist(), part.origins, part.errors, part.files, part.records(), strict=True)
         for row_id, origin, error, source, record in columns:
             if error:
                 yield SimpleNamespace(id=row_id, origin=origin, prompt=None, error=invalid_row(error))

@@ -32,7 +32,7 @@ class Scripts(Loader):
 
 
 class Player:
-    kernel_path, context_length = "scripted", None
+    kernel_path, context_length, reproducible = "scripted", 0, True
 
     def __init__(self, scripts, checkpoint):
         self._scripts, self._checkpoint, self._waiting = scripts, checkpoint, []

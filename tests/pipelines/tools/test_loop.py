@@ -315,8 +315,10 @@ def test_the_export_renders_to_what_the_model_saw(bench, play, talker, template)
 
 
 def test_a_batch_result_holds_the_answer_and_no_call(bench, play):
-    play({"a": [SUM]})
+    [row] = play({"a": [SUM]})
     export_results(str(bench.output), str(bench.folder / "lines.jsonl"), "openai-batch")
-    [choice] = json.loads((bench.folder / "lines.jsonl").read_text())["response"]["body"]["choices"]
+    body = json.loads((bench.folder / "lines.jsonl").read_text())["response"]["body"]
+    assert body["usage"]["completion_tokens"] == row["completion_tokens"]
+    [choice] = body["choices"]
     message = choice["message"]
     assert (message["content"], message.get("tool_calls"), choice["finish_reason"]) == (ANSWER, None, "stop")

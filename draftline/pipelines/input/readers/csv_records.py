@@ -75,7 +75,7 @@ def _best_reading(head: list[str], delimiters: str, quoting: Any, table: TableRe
 
 
 def _unicode_only(lines: Iterator[str], name: str) -> Iterator[str]:
-    """Legacy code pages cannot be told apart, so the refusal shows how the commonest would read the text."""
+    """Refuses a line that is not UTF-8. Code pages cannot be told apart, so it shows how the commonest read it."""
     for number, line in enumerate(lines, 1):
         if not line.isascii() and (bad := SURROGATE.search(line)):
             data = line[max(0, bad.start() - 10) : bad.start() + 20].strip().encode(errors="surrogateescape")

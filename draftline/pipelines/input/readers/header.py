@@ -90,7 +90,7 @@ class TableReader:
             self.notes.append(f"{self.name}: it has a header, and no row below it")
 
     def _may_be_header(self, cells: Cells, header: Cells) -> bool:
-        """With one column, no width tells a title from the header."""
+        """Whether `cells` may be the header and `header` a title. With one column, no width tells them apart."""
         filled = [sum(bool(cell.strip()) for cell in row) for row in (header, cells)]
         return self.is_named(cells) and (len(cells) == 1 or filled == [1, 1])
 

@@ -2,12 +2,11 @@
 
 from draftline.pipelines.steps.expressions.aggregates import Aggregates
 from draftline.pipelines.steps.expressions.checks import check_syntax
-from draftline.pipelines.steps.expressions.database import EXPRESSION_ERROR, ExpressionError, ExpressionTimeout
+from draftline.pipelines.steps.expressions.database import ExpressionError, ExpressionTimeout
 from draftline.pipelines.steps.expressions.evaluation import Expressions
 from draftline.pipelines.steps.expressions.syntax import conditions
 
 __all__ = [
-    "EXPRESSION_ERROR",
     "Aggregates",
     "ExpressionError",
     "ExpressionTimeout",

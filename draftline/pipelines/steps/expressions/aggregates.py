@@ -9,6 +9,7 @@ import pyarrow as pa
 from draftline.errors import RefusedError, RowError
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.expressions import catalog
+from draftline.pipelines.steps.expressions.arrow_types import empty_table
 from draftline.pipelines.steps.expressions.calls import Calls
 from draftline.pipelines.steps.expressions.checks import checked, refused_as
 from draftline.pipelines.steps.expressions.database import AGGREGATE, GROUP, TABLE, ExpressionError
@@ -21,13 +22,12 @@ from draftline.pipelines.steps.expressions.evaluation import (
 from draftline.pipelines.steps.expressions.query import Query, rewritten
 from draftline.pipelines.steps.expressions.rewriting import feed_in_order
 from draftline.pipelines.steps.expressions.syntax import build, column_path, parse, to_sql, walk
-from draftline.pipelines.steps.expressions.values import empty_table
 
 
 class Aggregates:
     """Named expressions over the rows of a group, such as `string_agg(content, ' ')`. It can be pickled.
 
-    It works in two stages. A query computes each aggregate that the expressions contain. Then the expressions are
+    It works in two phases. A query computes each aggregate that the expressions contain. Then the expressions are
     evaluated as ordinary ones, on a table with a row for each group and a column for each aggregate.
     """
 
@@ -37,47 +37,35 @@ class Aggregates:
         schema: pa.Schema,
         labels: Mapping[str, str],
         functions: Functions = BUILT_INS_ONLY,
-        group_schema: pa.Schema | None = None,
     ) -> None:
-        """Outside an aggregate, an expression sees those before it and the columns of `group_schema`.
-
-        Raises `RefusedError`.
-        """
+        """Outside an aggregate, an expression sees only those before it. Raises `RefusedError`."""
         self._functions = functions
         self._query = Query(schema, functions)
         self._aggregates: list[str] = []
         self._aggregate_schema = pa.schema([])
-        own = list(group_schema or ())
         outer: dict[str, str] = {}
         for name, text in expressions.items():
             with refused_as(labels[name], schema.names):
                 if any(node.get("class") == "WINDOW" for node in walk(parse(text), subqueries=False)):
                     raise RefusedError("a window cannot be used here; compute it in the step before")
                 tree = self._extract(checked(text), labels[name])
-                _check_aggregated(tree, schema, [*outer, *(field.name for field in own)])
+                _check_aggregated(tree, schema, list(outer))
                 outer[name] = to_sql(tree)
                 if self._aggregates:
                     empty = self._read(empty_table(schema), np.empty(0, np.int64))
                     self._aggregate_schema = self._query.schema_of(self._select(), empty)
-        self._expressions = Expressions(outer, pa.schema([*own, *self._aggregate_schema]), labels, functions)
+        self._expressions = Expressions(outer, self._aggregate_schema, labels, functions)
         self.schema = self._expressions.schema
         """Of the values."""
 
-    @property
-    def columns_used(self) -> list[str]:
-        """The columns that `evaluate` reads of its `table`."""
-        return list(self._query.columns)
-
-    def evaluate(
-        self, table: pa.Table, groups: np.ndarray, count: int, group_table: pa.Table | None = None
-    ) -> tuple[pa.Table, dict[int, RowError]]:
+    def evaluate(self, table: pa.Table, groups: np.ndarray, count: int) -> tuple[pa.Table, dict[int, RowError]]:
         """One row of values for each of `count` groups, and the errors by group. A group that failed has nulls.
 
         `groups` gives each row's group, from 0. A group may have no rows. Every aggregate reads its rows in the table's
-        order. `group_table` has the columns of `group_schema`, with a row for each group.
+        order.
         """
         failures: dict[int, RowError] = {}
-        scope = pa.table({GROUP: np.arange(count)}) if group_table is None else group_table
+        scope = pa.table({GROUP: np.arange(count)})
         if self._aggregates and count:
             aggregates = self._aggregate(table, np.asarray(groups, np.int64), count, failures)
             for field, column in zip(aggregates.schema, aggregates.columns, strict=True):

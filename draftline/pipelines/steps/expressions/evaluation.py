@@ -9,12 +9,12 @@ import pyarrow as pa
 from draftline.errors import RefusedError, RowError
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.expressions import catalog
+from draftline.pipelines.steps.expressions.arrow_types import empty_table
 from draftline.pipelines.steps.expressions.calls import Calls
 from draftline.pipelines.steps.expressions.checks import PARTITIONS, checked, refused_as
 from draftline.pipelines.steps.expressions.database import AGGREGATE, NOT_NAN, ROW, TABLE, ExpressionError
 from draftline.pipelines.steps.expressions.query import Query, rewritten
 from draftline.pipelines.steps.expressions.syntax import function_name, quoted, to_sql, walk
-from draftline.pipelines.steps.expressions.values import empty_table
 
 BUILT_INS_ONLY = Functions()
 
@@ -50,17 +50,9 @@ class Expressions:
 
     @property
     def columns_used(self) -> list[str]:
-        """The columns that `run` and `evaluate` read."""
+        """The columns that `evaluate` reads."""
         partition = [self._partition] if self._has_window and self._partition else []
         return list(dict.fromkeys([*self._query.columns, *partition]))
-
-    def run(self, table: pa.Table) -> pa.Table:
-        """One row of values for each of `table`'s, in its order. Raises `ExpressionError` if any row fails."""
-        values, failures = self.evaluate(table)
-        if failures:
-            first = failures[min(failures)]
-            raise ExpressionError(first.message, first.code)
-        return values
 
     def evaluate(self, table: pa.Table) -> tuple[pa.Table, dict[int, RowError]]:
         """One row of values for each of `table`'s, and the errors by row number. A row that failed has nulls.

@@ -9,7 +9,7 @@ import pyarrow as pa
 from draftline.console import first_line
 from draftline.errors import RefusedError
 from draftline.pipelines.functions import Functions
-from draftline.pipelines.steps.expressions import database, values
+from draftline.pipelines.steps.expressions import arrow_types, database
 from draftline.pipelines.steps.expressions.calls import Calls, has_calls, with_calls
 from draftline.pipelines.steps.expressions.database import ROW, ExpressionError, ExpressionTimeout, UnknownName
 from draftline.pipelines.steps.expressions.rewriting import break_ties, has_ordered_subquery, without_nan
@@ -44,7 +44,7 @@ class Query:
             [name.lower() for name in node["qualified_name"]["path"][:-1]] for node in nodes if node.get("schema")
         ]
         keys = {node["literal"]["text"].lower() for node in nodes if "text" in node.get("literal", ())}  # input['a']
-        values.check_unambiguous(list(self._given), keys.union(*paths))
+        arrow_types.check_unambiguous(list(self._given), keys.union(*paths))
         for field in self._given:
             for path in [path for path in paths if path[:1] == [field.name.lower()]]:
                 fields = self.columns.setdefault(field.name, set())
@@ -56,7 +56,7 @@ class Query:
 
     def read(self, table: pa.Table) -> pa.Table:
         """What DuckDB is given of a table."""
-        columns = {name: values.readable(table[name], fields) for name, fields in self.columns.items()}
+        columns = {name: arrow_types.readable(table[name], fields) for name, fields in self.columns.items()}
         return pa.table(columns | {ROW: np.arange(len(table))})
 
     def batches(self, groups: Sequence[np.ndarray]) -> list[Sequence[np.ndarray]]:
@@ -75,14 +75,16 @@ class Query:
             raise RefusedError(f"{error} The Python functions are {names}; add your own with --functions") from None
         found = self._run(f"FROM ({sql}) LIMIT 0", empty, Calls(self._functions)).schema
         return pa.schema(
-            (field.name, values.plain_type(field.type, kind)) for field, kind in zip(found, sql_types, strict=True)
+            (field.name, arrow_types.plain_type(field.type, kind)) for field, kind in zip(found, sql_types, strict=True)
         )
 
     def run(self, sql: str, table: pa.Table, schema: pa.Schema, calls: Calls) -> pa.Table:
         """Runs `sql` on what `read` gave. Raises `ExpressionError` if it fails on any row."""
         result = self._run(sql, table, calls)
         try:
-            columns = [values.plain(column, field.type) for column, field in zip(result.columns, schema, strict=True)]
+            columns = [
+                arrow_types.plain(column, field.type) for column, field in zip(result.columns, schema, strict=True)
+            ]
         except pa.ArrowException as error:  # an integer of more than 64 bits
             raise ExpressionError(first_line(error)) from None
         return pa.Table.from_arrays(columns, schema=schema)

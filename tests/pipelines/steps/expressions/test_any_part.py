@@ -8,7 +8,8 @@ import pyarrow as pa
 import pytest
 
 from draftline import RefusedError
-from draftline.pipelines.steps.expressions import Aggregates, Expressions
+from draftline.pipelines.steps.expressions import Aggregates
+from tests.pipelines.steps.expressions.support import Expressions
 
 FUNCTIONS = [
     *("first_value(index)", "last_value(index)", "nth_value(index, 2)", "first_value(index ORDER BY word)"),
@@ -116,11 +117,10 @@ def test_aggregates_read_each_group_in_the_order_of_the_table():
         "total": "coalesce(sum(score), 0)",
         "best": "list(index ORDER BY grade DESC)",
         "kinds": "list(DISTINCT word)",
-        "later": "n + length(word) + bonus",
+        "later": "n + length(word)",
     }
-    bonuses = pa.table({"bonus": range(61)})
-    aggregates = Aggregates(texts, table.schema, texts, group_schema=bonuses.schema)
-    result, failures = aggregates.evaluate(table, groups, 61, bonuses)
+    aggregates = Aggregates(texts, table.schema, texts)
+    result, failures = aggregates.evaluate(table, groups, 61)
     assert (result.schema, failures) == (aggregates.schema, {})
     all_rows = table.to_pylist()
     for group, found in enumerate(result.to_pylist()):
@@ -135,7 +135,7 @@ def test_aggregates_read_each_group_in_the_order_of_the_table():
             "total": list(itertools.accumulate(row["score"] for row in rows))[-1],
             "best": [row["index"] for row in sorted(rows, key=lambda row: -row["grade"])],
             "kinds": sorted({row["word"] for row in rows}),
-            "later": 3 * len(rows) - 1 + group,
+            "later": 3 * len(rows) - 1,
         }
 
 

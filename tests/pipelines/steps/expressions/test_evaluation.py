@@ -21,11 +21,11 @@ from draftline import RefusedError
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.expressions import (
     ExpressionError,
-    Expressions,
     ExpressionTimeout,
     check_syntax,
     conditions,
 )
+from tests.pipelines.steps.expressions.support import Expressions
 
 TABLE = pa.table(
     {
@@ -216,7 +216,7 @@ def test_the_time_zone_is_utc_and_a_signal_ends_an_endless_query():
     script = f"""
 import signal, sys, threading, os
 table = pa.table({{"ts": pa.array([{late}], pa.timestamp("s", "Asia/Tokyo"))}})
-run = lambda text: Expressions({{"v": text}}, table.schema, {{"v": "v"}}).run(table)["v"][0]
+run = lambda text: Expressions({{"v": text}}, table.schema, {{"v": "v"}}).evaluate(table)[0]["v"][0]
 print(run("CAST(ts AS DATE)"))
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 threading.Timer(0.3, os.kill, [os.getpid(), {signal.SIGTERM:d}]).start()

@@ -1,4 +1,4 @@
-"""Planning: from a job's settings to its steps and their manifests, for a run, a dry run and a resume alike."""
+"""A job: from its settings to its steps and their manifests, for a run, a dry run and a resume alike."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -156,6 +156,6 @@ def placed_by(step: Step[Any]) -> Sections:
 
 
 def _reading(config: JobConfig) -> InputConfig:
-    """The first template over the source rows helps to find a table's header, and turns off the Batch layout."""
+    """The settings to read files by. The first template helps to find a header, and turns off the Batch layout."""
     first = next((step for step in config.build_steps() if isinstance(step, Generate) and not step.depth), None)
     return config.input.model_copy(update={"template": first.settings.input.template}) if first else config.input

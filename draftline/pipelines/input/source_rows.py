@@ -1,4 +1,4 @@
-"""The input's rows, as every step gets them."""
+"""Rows as the input's files have them, with where each came from."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import pyarrow as pa
 from draftline.pipelines.input.images import JobImages
 from draftline.pipelines.input.schema import conform
 from draftline.prompts.arrow_records import record_values
+from draftline.prompts.image_sources import ImageReader
 
 ARROW_FORMATS = ("parquet", "arrow", "dataset")
 BATCH = "openai-batch"
@@ -16,7 +17,7 @@ SEEDS = "seeds"
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """What a row needs to know of the file that it came from."""
 
     name: str
@@ -41,7 +42,7 @@ class SourceRows:
     """Where the user can find each row, such as `a.jsonl line 3`."""
     errors: Sequence[str | None]
     """Why a row cannot be used: its record is unreadable, or it lacks its id or a cell that the prompt needs."""
-    sources: Sequence[Source]
+    files: Sequence[SourceFile]
     images: JobImages
     _raw: Sequence[pa.Array]
 
@@ -56,18 +57,23 @@ class SourceRows:
         """The values as the file has them, whatever other rows hold. None for an unreadable record."""
         return [record for piece in self._raw for record in record_values(piece)]
 
+    def image_readers(self, rows: Iterable[int]) -> list[ImageReader]:
+        """For each of these rows, the reader that finds paths from its own file's folder."""
+        readers = {file.name: self.images.reader(file.name) for file in set(self.files)}
+        return [readers[self.files[row].name] for row in rows]
+
     @classmethod
-    def of(cls, source: Source, start: int, chunk: pa.Table, schema: pa.Schema, images: JobImages) -> "SourceRows":
+    def of(cls, file: SourceFile, start: int, chunk: pa.Table, schema: pa.Schema, images: JobImages) -> "SourceRows":
         """The rows of a chunk that begins at the file's record number `start`."""
         records, own_ids = chunk["record"].combine_chunks(), chunk["id"].to_pylist()
-        ids = [own or positional_id(source.name, index) for index, own in enumerate(own_ids, start)]
-        no_id = source.id_column and f"its {source.id_column} is empty, or is neither text nor a number"
+        ids = [own or positional_id(file.name, index) for index, own in enumerate(own_ids, start)]
+        no_id = file.id_column and f"its {file.id_column} is empty, or is neither text nor a number"
         errors = [
             error or (None if own else no_id) for own, error in zip(own_ids, chunk["error"].to_pylist(), strict=True)
         ]
-        origins = [place_name(source.name, source.format, line) for line in chunk["line"].to_pylist()]
+        origins = [place_name(file.name, file.format, line) for line in chunk["line"].to_pylist()]
         inputs = _input_column(records, schema)
-        return cls(pa.array(ids, pa.string()), inputs, origins, errors, [source] * len(ids), images, [records])
+        return cls(pa.array(ids, pa.string()), inputs, origins, errors, [file] * len(ids), images, [records])
 
     @classmethod
     def join(cls, pieces: Iterable["SourceRows"]) -> "SourceRows":
@@ -79,7 +85,7 @@ class SourceRows:
             pa.concat_arrays([piece.inputs for piece in pieces]),
             [origin for piece in pieces for origin in piece.origins],
             [error for piece in pieces for error in piece.errors],
-            [source for piece in pieces for source in piece.sources],
+            [file for piece in pieces for file in piece.files],
             pieces[0].images,
             [raw for piece in pieces for raw in piece._raw],
         )

@@ -1,6 +1,7 @@
 """What every step adds to its rows: the user's `columns`, and the verdict in `kept` and `drop_reason`."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from draftline.configs.step import StepConfig
 from draftline.errors import RefusedError, RowError, shortened
 from draftline.pipelines.functions import Functions
 from draftline.pipelines.steps.expressions import Expressions, check_syntax, conditions
-from draftline.pipelines.steps.expressions.values import empty_table
+from draftline.pipelines.steps.expressions.arrow_types import empty_table
 from draftline.pipelines.store.rows import CARRIED_COLUMNS, FIXED_COLUMNS
 
 _LONGEST_REASON = 120
@@ -103,3 +104,13 @@ def check_names(columns: Collection[str], given: Collection[str] = ()) -> None:
         if name.lower() in taken:
             raise RefusedError(f"columns.{name}: the output has a column of that name already; choose another")
         taken.add(name.lower())
+
+
+def dropping(rows: pa.Table, where: Any, reason: str) -> pa.Table:
+    """`rows` with a `drop_reason`, which is `reason` for those that `where` says."""
+    return rows.append_column("drop_reason", pc.if_else(where, reason, pa.scalar(None, pa.string())))
+
+
+def failing(rows: pa.Table, where: Any, error: RowError, what: str) -> pa.Table:
+    """Gives `error` to the rows `where` says, unless they have one."""
+    return with_failures(rows, dict.fromkeys(pc.indices_nonzero(where).to_pylist(), error), what)

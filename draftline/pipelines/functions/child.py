@@ -14,25 +14,25 @@ from draftline.errors import DraftlineError, RefusedError
 from draftline.pipelines.functions.builtins import BUILT_IN, PREPARE
 from draftline.pipelines.functions.children import FunctionError
 from draftline.pipelines.functions.signatures import Mismatch, Signature, TypedFunction
-from draftline.pipelines.functions.sources import Loaded, Source
+from draftline.pipelines.functions.user_code import Loaded, UserCode
 
 _PR_SET_PDEATHSIG = 1
 
 
-class _Worker:
+class _Requests:
     """Each method answers the request of its name."""
 
     def __init__(self) -> None:
         self._functions: dict[str, TypedFunction] = {}
 
-    def load(self, sources: Sequence[Source]) -> dict[str, Signature | str]:
+    def load(self, code: Sequence[UserCode]) -> dict[str, Signature | str]:
         """Runs the user's code, and gives each public function's signature, or the reason why it has none."""
         found: list[tuple[str, Loaded]] = []
-        for source in sources:
+        for each in code:
             try:
-                found += source.functions().items()
+                found += each.functions().items()
             except BaseException as error:
-                raise RefusedError(f"{source.label} cannot be loaded: {_described(error, source.label)}") from None
+                raise RefusedError(f"{each.label} cannot be loaded: {_described(error, each.label)}") from None
         uses = Counter(name.lower() for name in [*BUILT_IN, *(name for name, _ in found)])  # SQL ignores case
         signatures: dict[str, Signature | str] = {}
         for name, (function, declared) in found:
@@ -77,12 +77,12 @@ def main() -> None:
     if os.getppid() != parent:
         return
     os.set_inheritable(descriptor, False)
-    connection, worker = Connection(descriptor), _Worker()
+    connection, requests = Connection(descriptor), _Requests()
     try:
         while True:
             method, *arguments = connection.recv()
             try:
-                answer = getattr(worker, method)(*arguments)
+                answer = getattr(requests, method)(*arguments)
             except DraftlineError as error:
                 answer = error
             connection.send(answer)

@@ -22,7 +22,7 @@ Loaded = tuple[Callable[..., Any], inspect.Signature | None]
 
 
 @dataclass(frozen=True)
-class FileSource:
+class FileCode:
     label: str
     """The file's path on the machine that read it."""
     digest: str
@@ -45,7 +45,7 @@ class FileSource:
 
 
 @dataclass(frozen=True)
-class CallableSource:
+class CallableCode:
     label: str
     """The function's name."""
     digest: str
@@ -55,13 +55,13 @@ class CallableSource:
         return {self.label: pickle.loads(self.pickled)}
 
 
-Source = FileSource | CallableSource
+UserCode = FileCode | CallableCode
 
 
-def source_of(given: Callable[..., Any] | str | os.PathLike[str]) -> Source:
+def read_code(given: Callable[..., Any] | str | os.PathLike[str]) -> UserCode:
     """Raises `RefusedError` if the file cannot be read, or the callable cannot be sent to another process."""
     if isinstance(given, str | os.PathLike):
-        return _file_source(Path(given).expanduser())
+        return _read_file(Path(given).expanduser())
     name = getattr(given, "__name__", None) or getattr(getattr(given, "func", None), "__name__", "")
     if not callable(given) or not name.isidentifier():
         raise RefusedError(f"functions: {given!r} is not a file or a named function; define it with def", "functions")
@@ -71,7 +71,7 @@ def source_of(given: Callable[..., Any] | str | os.PathLike[str]) -> Source:
         declared = None  # the child says what is wrong, if the function is ever used
     try:
         fingerprint = Fingerprint((name, given, declared))
-        return CallableSource(name, fingerprint.digest, _pickled((given, declared), fingerprint.own_modules))
+        return CallableCode(name, fingerprint.digest, _pickled((given, declared), fingerprint.own_modules))
     except Exception as error:  # pickling runs the code of whatever the function refers to
         raise RefusedError(
             f"functions: {name} cannot be sent to another process ({error}); create that object inside the function",
@@ -79,12 +79,12 @@ def source_of(given: Callable[..., Any] | str | os.PathLike[str]) -> Source:
         ) from None
 
 
-def _file_source(path: Path) -> FileSource:
+def _read_file(path: Path) -> FileCode:
     try:
         text = path.read_bytes().replace(b"\r\n", b"\n")  # a checkout on Windows holds the same code
     except OSError as error:
         raise RefusedError(f"functions: cannot read {path}: {error.strerror}", "functions") from None
-    return FileSource(str(path.absolute()), hashlib.sha256(text).hexdigest(), text)
+    return FileCode(str(path.absolute()), hashlib.sha256(text).hexdigest(), text)
 
 
 def _pickled(function: Loaded, own_modules: set[str]) -> bytes:

@@ -54,6 +54,10 @@ def check_unambiguous(fields: Collection[pa.Field], mentioned: Collection[str], 
             check_unambiguous(list(kind), mentioned, f"{place}{field.name}.")
 
 
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, _LISTS)
+
+
 def empty_table(schema: pa.Schema) -> pa.Table:
     """Unlike `schema.empty_table`, this also works for extension types inside structs and lists."""
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
