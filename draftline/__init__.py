@@ -8,8 +8,8 @@ from draftline.errors import DraftlineError, RefusedError
 if TYPE_CHECKING:
     from draftline.engine.llm import LLM
     from draftline.pipelines.config import JobConfig
+    from draftline.pipelines.driver.dataset_api import generate
     from draftline.pipelines.driver.run import run_job
-    from draftline.pipelines.driver.stage import generate
 
 __version__ = "0.3.0"
 __all__ = ["LLM", "DraftlineError", "JobConfig", "RefusedError", "generate", "run_job"]
@@ -18,7 +18,7 @@ __all__ = ["LLM", "DraftlineError", "JobConfig", "RefusedError", "generate", "ru
 _LAZY_MODULES = {
     "JobConfig": "draftline.pipelines.config",
     "LLM": "draftline.engine.llm",
-    "generate": "draftline.pipelines.driver.stage",
+    "generate": "draftline.pipelines.driver.dataset_api",
     "run_job": "draftline.pipelines.driver.run",
 }
 

@@ -4,10 +4,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+
+import draftline
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 # Importing a module that is set to None fails, and so does connecting anywhere.
@@ -78,3 +81,25 @@ def test_a_steps_bytes_are_its_weights_and_its_rows_keys_and_values(monkeypatch)
 
     weights, keys_and_values = 8_190_735_360 - 151936 * 4096, 64 * 160 * 36 * 2 * 8 * 128
     assert step_bytes(SHAPES["qwen3-8b"], "bfloat16", rows=64, context=160) == 2 * (weights + keys_and_values)
+
+
+def test_vllms_cpu_build_is_not_timed(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from harness.gpu_parts import time_vllm
+
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace())
+    monkeypatch.setitem(
+        sys.modules, "vllm.platforms", SimpleNamespace(current_platform=SimpleNamespace(is_cpu=lambda: 1))
+    )
+    with pytest.raises(RuntimeError, match="built for the CPU"):
+        time_vllm(None)
+
+
+def test_the_engine_is_checked_with_its_default_cache(monkeypatch, tiny):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from harness.gpu_parts import Subject
+
+    subject = Subject(str(tiny()), {}, "cpu", "float32", tiny=True, runs=1, bandwidth=1.0)
+    with subject.engine() as checked, draftline.LLM(tiny(), dtype="float32", engine={"device": "cpu"}) as default:
+        assert checked.stats()["pages_total"] == default.stats()["pages_total"]

@@ -64,7 +64,7 @@ class _Attention(nn.Module):
             *(_by_example(context.ends, *entries) for entries in (context.verified, *context.drafted)),
             strict=True,
         )
-        mixed = torch.cat([_attend(*chains, entries) for chains, *entries in examples if len(chains[0])])
+        mixed = torch.cat([_attend(rows, own, entries) for (rows, own), *entries in examples if len(rows)])
         return self.o_proj((mixed * projected[..., size:].sigmoid() if self.shape.gated else mixed).flatten(1))
 
 

@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletion
 
 import draftline
 from draftline.actors.model import Loader
-from draftline.pipelines.driver.stage import generate_with
+from draftline.pipelines.driver.dataset_api import generate_with
 from draftline.pipelines.export.export import export_results
 from tests.pipelines.engines import expected_tokens
 from tests.tiny import BOS

@@ -73,7 +73,7 @@ def _add_state(states: Table, state: int, length: int, link: int, end: int) -> i
 
 @kernel()
 def _read(tokens: Table, states: Table, edges: Table, cursor: NDArray[np.int64]) -> tuple[int, int]:
-    """Extend the automaton by the tokens that it has not seen. Gives the longest match\'s length and end."""
+    """Extend the automaton by the tokens that it has not seen. Gives the longest match's length and end."""
     whole, state_count, edge_count, read = cursor[0], cursor[1], cursor[2], cursor[3]
     for position in range(read, len(tokens)):
         if whole > 0:  # the latest occurrence is a better guide than the first
@@ -106,9 +106,9 @@ def _read(tokens: Table, states: Table, edges: Table, cursor: NDArray[np.int64])
 
 @kernel()
 def _walk(drafts: Table, states: Table, edges: Table, whole: int) -> tuple[int, int]:
-    """Follow `drafts` from the longest match of the state `whole`. Gives the new match\'s length and end."""
-    state = np.int64(states[whole, _LINK])
-    length = np.int64(states[state, _LENGTH])
+    """Follow `drafts` from the longest match of the state `whole`. Gives the new match's length and end."""
+    state = int(states[whole, _LINK])
+    length = int(states[state, _LENGTH])
     for token in drafts:
         while state > 0 and _find_edge(states, edges, state, token) < 0:  # shorten the match until it can go on
             state = states[state, _LINK]
