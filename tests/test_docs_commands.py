@@ -23,6 +23,7 @@ from draftline.pipelines.driver.executors import LocalExecutor
 from draftline.pipelines.driver.run import Options, run_on
 from draftline.pipelines.steps import base
 from draftline.pipelines.steps.kinds import KINDS
+from draftline.pipelines.steps.verdicts import dropping
 from tests.markdown import PAGES, ROOT, page
 
 
@@ -74,7 +75,7 @@ def test_the_tutorial(tmp_path):
 
 def test_the_kind_of_step_that_the_architecture_shows(tmp_path, monkeypatch):
     [example] = [block.text for block in page("docs/architecture.md").blocks if block.language == "python"]
-    names = vars(base) | {"PositiveInt": PositiveInt}
+    names = vars(base) | {"PositiveInt": PositiveInt, "dropping": dropping}
     exec(example, names)
     monkeypatch.setitem(KINDS, "long_enough", names["LongEnough"])
     steps = [
