@@ -1,15 +1,16 @@
 """How many pages and recurrent-state slots the KV cache gets."""
 
+import os
 from array import array
 from contextlib import suppress
 
-import psutil
 import torch
 
 from draftline.configs import DecodingConfig, EngineSettings
 from draftline.decoding.query import Kind, Query
 from draftline.decoding.types import Request
 from draftline.engine.native.drafters.speculator import most_drafts
+from draftline.engine.native.host_memory import HostMemory, host_memory
 from draftline.engine.native.picking.picker import Picker
 from draftline.errors import RefusedError
 from draftline.models.batch import Span
@@ -21,7 +22,8 @@ from draftline.models.runner import ModelRunner, cache_layout
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _GIB = 1 << 30
-_CPU_CACHE_BYTES = 4 * _GIB
+# Cached prefixes fill whatever they are given, so a CPU's cache takes no more than the larger of these.
+_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 4 * _GIB, 64 * 2048
 _SPARE_SLOTS = 16  # for snapshots of shared prefixes
 
 
@@ -50,6 +52,20 @@ def sized_runner(decoder: Decoder, head: MtpHead | None, settings: EngineSetting
             buckets.capture()
             runner.buckets = buckets
     return runner
+
+
+def cpu_cache_bytes(memory: HostMemory, engines: int, token_bytes: int) -> int:
+    """Half of what one of a machine's `engines` has left. The rest is for steps, rows in flight and other programs.
+
+    A cache takes memory only as it fills, and other engines may have yet to load, so `memory.free` overstates the room.
+    """
+    room = min(memory.free // engines, memory.total // engines - memory.held)
+    if room <= 0:
+        raise RefusedError(
+            f"{engines} engine(s) of {memory.held / _GIB:.3g} GiB each leave none of the {memory.total / _GIB:.3g} GiB "
+            "of memory for a cache; lower cluster.actors, set model.quantization: int8, or set engine.kv_cache_gib"
+        )
+    return min(room // 2, max(_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS * token_bytes))
 
 
 def gpu_cache_bytes(*, total: int, free: int, held: int, share: float, workspace: int) -> int:
@@ -122,7 +138,8 @@ def _most_drafts(settings: EngineSettings) -> int:
 def _default_budget(decoder: Decoder, head: MtpHead | None, settings: EngineSettings) -> int:
     device = decoder.kernels.device
     if device.type == "cpu":
-        return min(_CPU_CACHE_BYTES, int(psutil.virtual_memory().available) // 3)
+        token_bytes = cache_layout(decoder, head).page_bytes // decoder.kernels.page_size
+        return cpu_cache_bytes(host_memory(), _engines_per_machine(), token_bytes)
     try:
         workspace = measure_workspace(decoder, head, settings) + measure_graphs(decoder, settings)
     except torch.OutOfMemoryError:
@@ -133,3 +150,11 @@ def _default_budget(decoder: Decoder, head: MtpHead | None, settings: EngineSett
     free, total = torch.cuda.mem_get_info(device)
     held = torch.cuda.memory_reserved(device)
     return gpu_cache_bytes(total=total, free=free, held=held, share=settings.memory_share, workspace=workspace)
+
+
+def _engines_per_machine() -> int:
+    """A pool of actors sets this for each of them."""
+    given = os.environ.get("DRAFTLINE_ENGINES_PER_MACHINE") or "1"
+    if not (given.isdecimal() and int(given)):
+        raise RefusedError(f"DRAFTLINE_ENGINES_PER_MACHINE must be a whole number above 0, not {given!r}")
+    return int(given)
