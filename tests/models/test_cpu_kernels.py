@@ -101,7 +101,7 @@ for features in sys.argv[1:]:
     for name in ("processor", "simd", "tiles"):
         importlib.reload(sys.modules[f"draftline.models.kernels.cpu.{name}"])
     tiles.TILE_ROWS, module = 2, ir.Module()
-    for name in tiles.STEPS:
+    for name in tiles.TILES:
         tiles.define_tile(module, name).linkage = ""
     machine = binding.Target.from_default_triple().create_target_machine(features=features, opt=1)
     machine.emit_object(binding.parse_assembly(str(module)))
@@ -116,13 +116,14 @@ def test_the_tiles_compile_to_each_processors_own_instructions():
     expected = {
         "+sse2": set(),
         avx2: {"vpmaddubsw"},
-        f"{avx2},+avxvnni": {"vpmaddubsw", "vpdpbusd"},
+        f"{avx2},+avxvnni": {"vpmaddubsw", "vpdpbusd", "vpdpwssd"},
         avx512: {"vpmaddubsw"},
-        f"{avx512},+avx512vnni,+avx512bf16": {"vpmaddubsw", "vpdpbusd", "vdpbf16ps"},
+        f"{avx512},+avx512vnni,+avx512bf16": {"vpmaddubsw", "vpdpbusd", "vpdpwssd", "vdpbf16ps"},
     }
     command = [sys.executable, "-c", COMPILE_TILES, *expected]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert [set(line.split()) & {"vpmaddubsw", "vpdpbusd", "vdpbf16ps"} for line in lines] == list(expected.values())
+    special = set().union(*expected.values())
+    assert [set(line.split()) & special for line in lines] == list(expected.values())
 
 
 def test_exp_is_accurate_over_its_whole_range():

@@ -3,16 +3,19 @@
 `pages` has the layout of `kv` and `projected`.
 """
 
+import math
+
 import numpy as np
 
-from draftline.models.kernels.cpu.int8_pages import KEYS, VALUES, apply_scales, sweep_int8
+from draftline.models.kernels.cpu.int8_pages import WEIGHT_WORDS, round_queries, sweep_int8, weigh_int8
 from draftline.models.kernels.cpu.linear import BFLOAT16, INT8, WIDENED
-from draftline.models.kernels.cpu.pages import PAGE_SIZE, AttentionLayer, Tokens, padded_width, rotate
+from draftline.models.kernels.cpu.pages import PAGE_SIZE, AttentionLayer, Tokens, apply_rope, padded_width
 from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
-from draftline.models.kernels.cpu.quantise import SHORTS_BYTES, SHORTS_GROUP, rotate_blocks, round_to_shorts
+from draftline.models.kernels.cpu.quantise import rotate_blocks
 from draftline.models.kernels.cpu.rowwise import round_to_bfloat16, soft_cap
-from draftline.models.kernels.cpu.simd import Floats, Longs, exp, kernel, maximum
+from draftline.models.kernels.cpu.simd import Floats, Longs, aligned_empty, exp, kernel, maximum
+from draftline.models.kernels.cpu.sums import exponentiate
 from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_widened
 
 _GROUP_TOKENS = 16  # queries attended together
@@ -47,7 +50,7 @@ def _find_reads(members: Longs, tokens: Tokens, window: int) -> Longs:
     return reads[:count]
 
 
-@kernel()
+@kernel(allocates=False)
 def _sweep(reads: Longs, group: int, kv: Floats, kv_head: int, format: int, values: bool, a: Floats, c: Floats) -> None:
     """Multiply by every page read: queries `a` by keys into scores `c`, or weights `a` by `values` into sums `c`.
 
@@ -82,27 +85,54 @@ def _sweep(reads: Longs, group: int, kv: Floats, kv_head: int, format: int, valu
                 ahead += depth * hop
 
 
-@kernel()
-def _exponentiate(scores: Floats, scale: np.float32) -> np.float32:
-    best, total = maximum(scores), np.float32(0)
-    for index in range(len(scores)):
-        scores[index] = exp((scores[index] - best) * scale)
-        total += scores[index]
-    return total
-
-
-@kernel()
+@kernel(allocates=False, inline=True)
 def _visible(position: int, layer: AttentionLayer, origin: int) -> tuple[int, int]:
     """The first and the end of the positions that a token attends to, counted from `origin`."""
     return max(min(layer.first_position, position), position + 1 - layer.window) - origin, position + 1 - origin
 
 
-@kernel()
-def _weigh(scores: Floats, layer: AttentionLayer) -> np.float32:
-    """Turn scores into the softmax's numerators. Gives their total."""
-    if layer.cap:
-        soft_cap(scores, layer.scale, layer.cap)
-    return _exponentiate(scores, np.float32(1 if layer.cap else layer.scale))
+@kernel(allocates=False)
+def _weigh(
+    scores: Floats, origin: int, members: Longs, layer: AttentionLayer, tokens: Tokens, weights: Floats, totals: Floats
+) -> None:
+    """Turn each row's `scores` into the softmax's numerators and their total. BFLOAT16 takes them from `weights`."""
+    group = len(scores) // len(members)
+    for row in range(len(scores)):
+        first, end = _visible(tokens.positions[members[row // group]], layer, origin)
+        seen = scores[row, first:end]
+        if layer.cap:
+            soft_cap(seen, layer.scale, layer.cap)
+        totals[row] = exponentiate(seen, maximum(seen), 1.0 if layer.cap else layer.scale)
+        scores[row, :first] = 0
+        page_end = -(-end // PAGE_SIZE) * PAGE_SIZE
+        scores[row, end:page_end] = 0
+        if layer.format == BFLOAT16:
+            round_to_bfloat16(scores[row, :page_end], weights[row])
+
+
+@kernel(allocates=False)
+def _weigh_int8(
+    scores: Floats,
+    origin: int,
+    members: Longs,
+    layer: AttentionLayer,
+    tokens: Tokens,
+    kv: Floats,
+    kv_head: int,
+    weights: Floats,
+    totals: Floats,
+) -> None:
+    group = len(scores) // len(members)
+    for member, token in enumerate(members):
+        position = tokens.positions[token]
+        page = max(position + 1 - layer.window, 0) // PAGE_SIZE  # the first that it reads
+        first, end = _visible(position, layer, page * PAGE_SIZE)
+        pages, skipped = tokens.block_tables[tokens.owners[token], page:], page - origin // PAGE_SIZE
+        for row in range(member * group, (member + 1) * group):
+            own, own_weights = scores[row, skipped * PAGE_SIZE :], weights[row, skipped * WEIGHT_WORDS :]
+            if layer.cap:
+                soft_cap(own[first:end], 1.0, layer.cap / math.log(2))
+            weigh_int8(own, first, end, pages, kv, kv_head, own_weights, totals[row:])
 
 
 @kernel()
@@ -125,17 +155,10 @@ def _mix(
         round_to_bfloat16(exact.reshape(-1), queries.reshape(-1))
 
     origin = reads[0, 1]
-    scores = np.empty((rows, reads[-1, 1] - origin + PAGE_SIZE + 16), np.float32)
+    scores = aligned_empty(rows, reads[-1, 1] - origin + PAGE_SIZE + 16)
     _sweep(reads, group, kv, kv_head, layer.format, False, queries, scores)
     weights = np.empty((rows, scores.shape[1] // 2 + 8), np.float32) if paired else scores
-    for row in range(rows):
-        first, end = _visible(tokens.positions[members[row // group]], layer, origin)
-        totals[row] = _weigh(scores[row, first:end], layer)
-        scores[row, :first] = 0
-        page_end = -(-end // PAGE_SIZE) * PAGE_SIZE
-        scores[row, end:page_end] = 0
-        if paired:
-            round_to_bfloat16(scores[row, :page_end], weights[row])
+    _weigh(scores, origin, members, layer, tokens, weights, totals)
     _sweep(reads, group, kv, kv_head, layer.format, True, weights, sums)
 
 
@@ -153,28 +176,46 @@ def _mix_int8(
 ) -> None:
     """As `_mix`. Keys and values are stored rotated, so the queries are rotated too, and the sums are rotated back."""
     rows, group = len(queries), len(queries) // len(members)
-    rounded = np.empty((rows, queries.shape[1] // SHORTS_GROUP * SHORTS_BYTES // 4), np.float32)
-    rotate_blocks(queries.reshape(-1))
-    round_to_shorts(queries.reshape(-1), rounded.reshape(-1))
+    rounded = np.empty((rows, 1 + queries.shape[1] // 2), np.float32)
+    round_queries(queries, layer.scale, rounded)
 
     origin = reads[0, 1]
-    scores = np.empty((rows, reads[-1, 1] - origin + PAGE_SIZE + 16), np.float32)
-    sweep_int8(reads, group, kv, kv_head, KEYS, rounded, scores)
-    weights = np.empty((rows, scores.shape[1] // SHORTS_GROUP * SHORTS_BYTES // 4), np.float32)
-    for row in range(rows):
-        token = members[row // group]
-        first, end = _visible(tokens.positions[token], layer, origin)
-        page_start, page_end = first // PAGE_SIZE * PAGE_SIZE, -(-end // PAGE_SIZE) * PAGE_SIZE
-        table = tokens.block_tables[tokens.owners[token]]
-        pages = table[(origin + page_start) // PAGE_SIZE : (origin + page_end) // PAGE_SIZE]
-        apply_scales(scores[row, page_start:], pages, kv, kv_head, KEYS)
-        totals[row] = _weigh(scores[row, first:end], layer)
-        apply_scales(scores[row, page_start:], pages, kv, kv_head, VALUES)
-        scores[row, :first] = 0
-        scores[row, end:page_end] = 0
-        round_to_shorts(scores[row, :page_end], weights[row])
-    sweep_int8(reads, group, kv, kv_head, VALUES, weights, sums)
+    scores = aligned_empty(rows, reads[-1, 1] - origin + PAGE_SIZE + 16)
+    sweep_int8(reads, group, kv, kv_head, False, rounded, scores)
+    weights = np.empty((rows, scores.shape[1] // PAGE_SIZE * WEIGHT_WORDS), np.float32)
+    _weigh_int8(scores, origin, members, layer, tokens, kv, kv_head, weights, totals)
+    sweep_int8(reads, group, kv, kv_head, True, weights, sums)
     rotate_blocks(sums.reshape(-1))
+
+
+@kernel(allocates=False)
+def _load_queries(
+    members: Longs, kv_head: int, projected: Floats, layer: AttentionLayer, tokens: Tokens, queries: Floats
+) -> None:
+    group = len(queries) // len(members)
+    for member, token in enumerate(members):
+        rotary = layer.rotary[tokens.rotary_rows[token]]
+        for own in range(group):
+            query = queries[member * group + own]
+            apply_rope(projected[token, kv_head * group + own], layer.query_norm, layer.eps, rotary, query)
+            query[projected.shape[2] :] = 0
+
+
+@kernel(allocates=False)
+def _store_outputs(
+    members: Longs, kv_head: int, projected: Floats, layer: AttentionLayer, sums: Floats, totals: Floats, out: Floats
+) -> None:
+    head_dim, group = projected.shape[2], len(sums) // len(members)
+    for member, token in enumerate(members):
+        for own in range(group):
+            row, head = member * group + own, kv_head * group + own
+            mixed, summed, scale = out[token, head * head_dim :], sums[row], _ONE / totals[row]
+            for index in range(head_dim):
+                mixed[index] = summed[index] * scale
+            if layer.gated:
+                gate = projected[token, projected.shape[1] - layer.heads + head]
+                for index in range(head_dim):
+                    mixed[index] /= _ONE + exp(-gate[index])
 
 
 @kernel()
@@ -184,27 +225,15 @@ def _attend_group(
     head_dim, group = projected.shape[2], layer.heads // kv.shape[2]
     rows, width = len(members) * group, padded_width(head_dim, layer.format)
     reads = _find_reads(members, tokens, layer.window)
-    queries = np.zeros((rows, width if layer.format == INT8 else head_dim + head_dim % 2), np.float32)
-    for row in range(rows):
-        token = members[row // group]
-        head = projected[token, kv_head * group + row % group]
-        rotate(head, layer.query_norm, layer.eps, layer.rotary[tokens.rotary_rows[token]], queries[row])
-
-    totals = np.empty(rows, np.float32)
-    sums = np.zeros((rows, width), np.float32)
+    queries = aligned_empty(rows, width if layer.format == INT8 else head_dim + head_dim % 2)
+    _load_queries(members, kv_head, projected, layer, tokens, queries)
+    sums, totals = aligned_empty(rows, width), np.empty(rows, np.float32)
+    sums.reshape(-1)[:] = 0
     if layer.format == INT8:
         _mix_int8(queries, members, reads, kv_head, layer, kv, tokens, sums, totals)
     else:
         _mix(queries, members, reads, kv_head, layer, kv, tokens, sums, totals)
-    for row in range(rows):
-        token, head = members[row // group], kv_head * group + row % group
-        mixed, summed, scale = out[token, head * head_dim :], sums[row], _ONE / totals[row]
-        for index in range(head_dim):
-            mixed[index] = summed[index] * scale
-        if layer.gated:
-            gate = projected[token, layer.heads + 2 * kv.shape[2] + head]
-            for index in range(head_dim):
-                mixed[index] /= _ONE + exp(-gate[index])
+    _store_outputs(members, kv_head, projected, layer, sums, totals, out)
 
 
 @kernel()

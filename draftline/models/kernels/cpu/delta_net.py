@@ -6,7 +6,8 @@ import numpy as np
 
 from draftline.models.kernels.cpu.parallel import parallel_for
 from draftline.models.kernels.cpu.rowwise import normalise
-from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, exp, kernel
+from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, exp, kernel, multiply_add
+from draftline.models.kernels.cpu.sums import sum_squares
 
 _ONE = np.float32(1)
 
@@ -30,7 +31,7 @@ class Sequences(NamedTuple):
     drafts: Ints
 
 
-@kernel()
+@kernel(allocates=False)
 def _convolve(projected: Floats, token: int, start: int, history: Floats, conv: Floats, out: Floats) -> None:
     reach = len(history)
     out[:] = 0
@@ -38,12 +39,12 @@ def _convolve(projected: Floats, token: int, start: int, history: Floats, conv: 
         source = token - reach + tap
         inputs, weights = projected[source] if source >= start else history[reach + source - start], conv[tap]
         for channel in range(len(out)):
-            out[channel] += inputs[channel] * weights[channel]
+            out[channel] = multiply_add(inputs[channel], weights[channel], out[channel])
     for channel in range(len(out)):
         out[channel] /= _ONE + exp(-out[channel])
 
 
-@kernel()
+@kernel(allocates=False)
 def _remember(inputs: Floats, history: Floats) -> None:
     for place in range(len(history)):
         source = place + len(inputs)
@@ -52,15 +53,12 @@ def _remember(inputs: Floats, history: Floats) -> None:
             kept[channel] = row[channel]
 
 
-@kernel()
+@kernel(allocates=False)
 def _inverse_length(vector: Floats) -> np.float32:
-    squares = np.float32(1e-6)
-    for index in range(len(vector)):
-        squares += vector[index] * vector[index]
-    return _ONE / np.sqrt(squares)
+    return _ONE / np.sqrt(sum_squares(vector) + np.float32(1e-6))
 
 
-@kernel()
+@kernel(allocates=False)
 def _advance(
     state: Floats,
     query: Floats,
@@ -71,20 +69,21 @@ def _advance(
     write: Floats,
     read: Floats,
 ) -> None:
+    """One token, with unit-length k and q: S = decay S + k (beta (v - decay k^T S))^T, and read = q^T S / sqrt(dim)."""
     key_scale, query_scale = _inverse_length(key), _inverse_length(query) / np.float32(np.sqrt(len(query)))
     write[:] = 0
     read[:] = 0
     for i in range(len(key)):
         row, k = state[i], key[i] * key_scale
         for j in range(len(value)):
-            write[j] += k * row[j]
+            write[j] = multiply_add(k, row[j], write[j])
     for j in range(len(value)):
         write[j] = beta * (value[j] - decay * write[j])
     for i in range(len(key)):
         row, k, q = state[i], key[i] * key_scale, query[i] * query_scale
         for j in range(len(value)):
-            row[j] = decay * row[j] + k * write[j]
-            read[j] += q * row[j]
+            row[j] = multiply_add(k, write[j], decay * row[j])
+            read[j] = multiply_add(q, row[j], read[j])
 
 
 @kernel()

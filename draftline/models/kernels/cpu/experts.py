@@ -4,18 +4,18 @@ import numpy as np
 
 from draftline.models.kernels.cpu.parallel import parallel_for
 from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, exp, kernel, maximum
+from draftline.models.kernels.cpu.sums import sum_exp
 
 
 @kernel()
 def _choose(logits: Floats, renormalise: bool, scales: Floats, experts: Ints, weights: Floats) -> None:
-    left, best, total = logits.copy(), maximum(logits), np.float32(0)
-    for expert in range(len(logits)):
-        total += exp(logits[expert] - best)
+    """Fill `experts` with one token's best, and `weights` with their softmax probabilities times their `scales`."""
+    left, best = logits.copy(), maximum(logits)
     for rank in range(len(experts)):
         experts[rank] = np.argmax(left)
         weights[rank] = exp(logits[experts[rank]] - best)
         left[experts[rank]] = -np.inf
-    total = weights.sum() if renormalise else total
+    total = weights.sum() if renormalise else sum_exp(logits, best)
     for rank in range(len(experts)):
         weights[rank] = weights[rank] / total * scales[experts[rank]]
 

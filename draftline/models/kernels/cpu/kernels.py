@@ -34,6 +34,7 @@ from draftline.models.kernels.matrices import ExpertMatrices, Matrix
 from draftline.models.kernels.operands import AttentionOperands, DeltaNetOperands, Norm, RouterOperands, Routing
 from draftline.models.kernels.portable import Kernels
 
+_VERSION = 2  # in the kernel path: raise it with any change to a result's bits
 _NONE = np.empty(0, np.float32)
 
 
@@ -56,9 +57,9 @@ class CpuKernels(Kernels):
         return super().describe() + (" int8-cache" if self._page_format == linear.INT8 else "")
 
     def _implementation(self) -> str:
-        """The processor's model counts, since the compiler orders a vectorised sum to suit it."""
+        """The processor's model counts, since its instructions decide how products are rounded."""
         product = "" if self._narrow_format is None else f" {FORMAT_NAMES[self._narrow_format].replace(' ', '-')}"
-        return f"cpu {processor.NAME}{product.lower()}"
+        return f"cpu {processor.NAME} v{_VERSION}{product.lower()}"
 
     def stepping(self) -> AbstractContextManager[None]:
         return single_threaded_torch()

@@ -8,7 +8,7 @@ from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
 from draftline.models.kernels.cpu.quantise import HEADER_BYTES, quantise
 from draftline.models.kernels.cpu.rowwise import bfloat16_bits, gelu_gate, normalise, round_to_bfloat16, silu_gate
-from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, claim, kernel
+from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, aligned_empty, claim, kernel
 from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_int8, tile_int8_pairs, tile_widened
 
 FLOAT32, WIDENED, ROUNDED, BFLOAT16, INT8, INT8_PAIRS = range(6)
@@ -33,11 +33,10 @@ class Staging(NamedTuple):
     eps: float
 
 
-@kernel()
-def _stage(x: Floats, staging: Staging, format: int, group: int, depth: int, staged: Floats) -> None:
-    """Prepare rows of input as the format's tile reads them. `depth` counts the inputs and their padding."""
-    inputs = x.shape[1] // 2 if staging.kind >= SILU else x.shape[1]
-    scratch = np.empty(depth, np.float32)
+@kernel(allocates=False)
+def _stage(x: Floats, staging: Staging, format: int, group: int, scratch: Floats, staged: Floats) -> None:
+    """Prepare rows of input as the format's tile reads them. `scratch` is as long as the inputs and their padding."""
+    inputs, depth = x.shape[1] // 2 if staging.kind >= SILU else x.shape[1], len(scratch)
     for row in range(len(x)):
         given, out = x[row], staged[row]
         values = scratch if format >= ROUNDED else out
@@ -142,7 +141,7 @@ def project(
     step_words = (HEADER_BYTES + group) // 4 if format >= INT8 else 1
     staged = np.empty((rows, steps * step_words + 16), np.float32)  # padded, so that rows fall in different cache sets
     if rows <= TILE_ROWS:
-        _stage(x, staging, format, group, steps * group, staged)
+        _stage_share(0, 1, x, staging, panels, staged)
     else:
         parallel_for(team, threads, _stage_share, (threads, x, staging, panels, staged))
     inputs = _gather(staged, sources)
@@ -153,7 +152,8 @@ def project(
 @kernel()
 def _stage_share(share: int, shares: int, x: Floats, staging: Staging, panels: Panels, staged: Floats) -> None:
     first, end = len(x) * share // shares, len(x) * (share + 1) // shares
-    _stage(x[first:end], staging, panels.format, panels.group, panels.words.shape[2] * panels.group, staged[first:end])
+    scratch = aligned_empty(1, panels.words.shape[2] * panels.group)[0]
+    _stage(x[first:end], staging, panels.format, panels.group, scratch, staged[first:end])
 
 
 @kernel()

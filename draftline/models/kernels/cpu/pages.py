@@ -17,7 +17,7 @@ from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import LANES, PANEL
 from draftline.models.kernels.cpu.quantise import HEADER_BYTES
 from draftline.models.kernels.cpu.rowwise import bfloat16_bits, normalise
-from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, kernel
+from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, aligned_empty, kernel
 from draftline.models.kernels.matrices import HADAMARD_SIZE
 
 PAGE_SIZE = 32
@@ -49,13 +49,13 @@ class Tokens(NamedTuple):
     rotary_rows: Ints
 
 
-@kernel()
+@kernel(allocates=False)
 def padded_width(head_dim: int, format: int) -> int:
     block = HADAMARD_SIZE if format == INT8 else PANEL
     return -(-head_dim // block) * block
 
 
-@kernel()
+@kernel(allocates=False, inline=True)
 def _copy(head: Floats, norm: Floats, eps: float, out: Floats) -> None:
     if len(norm):
         normalise(head, norm, eps, out)
@@ -64,8 +64,9 @@ def _copy(head: Floats, norm: Floats, eps: float, out: Floats) -> None:
             out[index] = head[index]
 
 
-@kernel()
-def rotate(head: Floats, norm: Floats, eps: float, rotary: Floats, out: Floats) -> None:
+@kernel(allocates=False, inline=True)
+def apply_rope(head: Floats, norm: Floats, eps: float, rotary: Floats, out: Floats) -> None:
+    """Apply the head's norm, if it has one, and then RoPE. `rotary` holds the position's cosines and sines."""
     _copy(head, norm, eps, out)
     cos, sin, upper = rotary[0], rotary[1], out[rotary.shape[1] :]
     for index in range(len(cos)):
@@ -74,7 +75,7 @@ def rotate(head: Floats, norm: Floats, eps: float, rotary: Floats, out: Floats) 
         upper[index] = high * cos[index] + low * sin[index]
 
 
-@kernel()
+@kernel(allocates=False, inline=True)
 def _store_widened(key: Floats, value: Floats, keys: Floats, values: Floats, offset: int) -> None:
     half = offset // PANEL * PANEL + 2 * (offset % LANES) + offset % PANEL // LANES
     key_halves, words = keys.view(np.uint16)[half:], values.view(np.uint32)[offset * len(value) // 2 :]
@@ -86,7 +87,7 @@ def _store_widened(key: Floats, value: Floats, keys: Floats, values: Floats, off
             words[panel * LANES + lane] = np.uint32(bfloat16_bits(high)) << 16 | bfloat16_bits(low)
 
 
-@kernel()
+@kernel(allocates=False, inline=True)
 def _store_pairs(key: Floats, value: Floats, keys: Floats, values: Floats, offset: int, is_last: bool) -> None:
     key_words, halves = keys.view(np.uint32)[offset:], values.view(np.uint16)[offset // 2 * 2 * len(value) :]
     for pair in range(len(key) // 2):
@@ -99,20 +100,34 @@ def _store_pairs(key: Floats, value: Floats, keys: Floats, values: Floats, offse
 
 @kernel()
 def _store_share(share: int, shares: int, projected: Floats, layer: AttentionLayer, kv: Floats, tokens: Tokens) -> None:
-    kv_heads, width = kv.shape[2], padded_width(projected.shape[2], layer.format)
-    key, value = np.zeros(width, np.float32), np.zeros(width, np.float32)
-    rounded = np.empty((HEADER_BYTES + width) // 4, np.float32)
-    for token in range(len(projected) * share // shares, len(projected) * (share + 1) // shares):
+    width = padded_width(projected.shape[2], layer.format)
+    staged, rounded = aligned_empty(2, width), np.empty((2, (HEADER_BYTES + width) // 4), np.float32)
+    share_tokens = len(projected) * share // shares, len(projected) * (share + 1) // shares
+    _store_tokens(share_tokens, projected, layer, kv, tokens, staged, rounded)
+
+
+@kernel(allocates=False)
+def _store_tokens(
+    bounds: tuple[int, int],
+    projected: Floats,
+    layer: AttentionLayer,
+    kv: Floats,
+    tokens: Tokens,
+    staged: Floats,
+    rounded: Floats,
+) -> None:
+    kv_heads, width, key, value = kv.shape[2], staged.shape[1], staged[0], staged[1]
+    for token in range(*bounds):
         position, owner = tokens.positions[token], tokens.owners[token]
         page, offset = tokens.block_tables[owner, position // PAGE_SIZE], position % PAGE_SIZE
         is_last = token + 1 == len(projected) or tokens.owners[token + 1] != owner
         rotary = layer.rotary[tokens.rotary_rows[token]]
         for kv_head in range(kv_heads):
-            rotate(projected[token, layer.heads + kv_head], layer.key_norm, layer.eps, rotary, key)
+            key[projected.shape[2] :] = value[projected.shape[2] :] = 0
+            apply_rope(projected[token, layer.heads + kv_head], layer.key_norm, layer.eps, rotary, key)
             _copy(projected[token, layer.heads + kv_heads + kv_head], layer.value_norm, layer.eps, value)
             if layer.format == INT8:
                 store_int8(key, value, kv[page, 0, kv_head], offset, rounded)
-                key[projected.shape[2] :] = value[projected.shape[2] :] = 0  # the rotation has filled the padding
                 continue
             keys, values = kv[page, 0, kv_head], kv[page, 1, kv_head]
             if layer.format == BFLOAT16:

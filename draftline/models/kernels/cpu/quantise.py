@@ -14,44 +14,40 @@ fits. So the scale keeps the length of each sum's 16 values under 181, since |w 
 neighbouring activations' sum within 128, since vpmaddubsw saturates at 255 * 128.5.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
-from draftline.models.kernels.cpu.simd import FLOAT, INT32, INT64, Floats, at, call, intrinsic, kernel, shuffle, spread
+from draftline.models.kernels.cpu.simd import (
+    FLOAT,
+    INT32,
+    INT64,
+    ROUNDER,
+    RUN,
+    RUN_WORDS,
+    Floats,
+    at,
+    call,
+    fold,
+    kernel,
+    larger_of,
+    on_integers,
+    shuffle,
+    spread,
+)
 from draftline.models.kernels.matrices import HADAMARD_SIZE
 
 HEADER_BYTES = 8
-PAIRS_GROUP = SHORTS_GROUP = 32
-SHORTS_BYTES = 4 + 2 * SHORTS_GROUP
-"""A group of `round_to_shorts`: float32 scale | int16 values."""
+PAIRS_GROUP = RUN.count
 
 # Rounding adds up to 1 to a pair, and 2 to a length.
 _LARGEST_VALUE, _LARGEST_PAIR, _LARGEST_LENGTH = 127, 127, 179
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-RUN = ir.VectorType(FLOAT, PAIRS_GROUP)
-_RUN_WORDS = ir.VectorType(INT32, PAIRS_GROUP)
-
-
-def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any], lanes: int) -> Any:
-    """Combine a vector's halves until it has `lanes`."""
-    while (count := vector.type.count) > lanes:
-        vector = combine(
-            shuffle(builder, vector, range(count // 2)), shuffle(builder, vector, range(count // 2, count))
-        )
-    return vector
 
 
 def _swap(builder: Any, vector: Any, span: int) -> Any:
     return shuffle(builder, vector, (lane ^ span for lane in range(vector.type.count)))
-
-
-def _larger(builder: Any) -> Callable[[Any, Any], Any]:
-    return lambda left, right: builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
 def _absolute(builder: Any, vector: Any) -> Any:
@@ -76,8 +72,8 @@ def _whole_bfloat16(builder: Any, scale: Any) -> Any:
 def _divide(builder: Any, run: Any, scale: Any) -> Any:
     """Words whose low 16 bits hold the integers nearest to `run` / `scale`."""
     inverse = spread(builder, builder.fdiv(FLOAT(1.0), scale), PAIRS_GROUP)
-    shifted = call(builder, f"llvm.fmuladd.v{PAIRS_GROUP}f32", RUN, run, inverse, RUN([_ROUNDER] * PAIRS_GROUP))
-    return builder.bitcast(shifted, _RUN_WORDS)
+    shifted = call(builder, f"llvm.fmuladd.v{PAIRS_GROUP}f32", RUN, run, inverse, RUN([ROUNDER] * PAIRS_GROUP))
+    return builder.bitcast(shifted, RUN_WORDS)
 
 
 def _round(builder: Any, run: Any, scale: Any, destination: Any) -> Any:
@@ -88,7 +84,7 @@ def _round(builder: Any, run: Any, scale: Any, destination: Any) -> Any:
 
 
 def _quantise_group(builder: Any, source: Any, destination: Any, group: Any) -> None:
-    runs, larger = builder.udiv(group, INT64(PAIRS_GROUP)), _larger(builder)
+    runs, larger = builder.udiv(group, INT64(PAIRS_GROUP)), larger_of(builder)
 
     def run(index: Any) -> Any:
         return builder.load(at(builder, source, builder.mul(index, INT64(4 * PAIRS_GROUP)), RUN), align=4)
@@ -101,13 +97,13 @@ def _quantise_group(builder: Any, source: Any, destination: Any, group: Any) -> 
         # A maximum would drop NaN. Rotation has spread it over its block, so one value shows it.
         first = builder.fmul(builder.extract_element(values, INT32(0)), FLOAT(0.0))
         builder.store(builder.fadd(builder.load(spoilt), first), spoilt)
-    peak = builder.extract_element(_fold(builder, builder.load(largest), larger, 1), INT32(0))
+    peak = builder.extract_element(fold(builder, builder.load(largest), larger, 1), INT32(0))
     scale = _whole_bfloat16(builder, builder.fadd(builder.fmul(peak, FLOAT(1 / _LARGEST_VALUE)), builder.load(spoilt)))
-    total = cgutils.alloca_once_value(builder, _RUN_WORDS([0] * PAIRS_GROUP))
+    total = cgutils.alloca_once_value(builder, RUN_WORDS([0] * PAIRS_GROUP))
     with cgutils.for_range(builder, runs) as loop:
         place = builder.add(destination, builder.mul(loop.index, INT64(PAIRS_GROUP)))
         builder.store(builder.add(builder.load(total), _round(builder, run(loop.index), scale, place)), total)
-    summed = builder.extract_element(_fold(builder, builder.load(total), builder.add, 1), INT32(0))
+    summed = builder.extract_element(fold(builder, builder.load(total), builder.add, 1), INT32(0))
     exact = builder.sext(builder.trunc(summed, ir.IntType(16)), INT32)  # 256 values add up to less than 2^15
     builder.store(builder.mul(exact, INT32(-128)), at(builder, destination, 0, INT32))
     builder.store(scale, at(builder, destination, 4, FLOAT))
@@ -115,72 +111,61 @@ def _quantise_group(builder: Any, source: Any, destination: Any, group: Any) -> 
 
 def _quantise_pairs(builder: Any, source: Any, destination: Any, pair_weight: Any) -> None:
     """`pair_weight` is 1 for activations and 0 for weights, whose pairs cannot saturate anything."""
-    run, larger = builder.load(at(builder, source, 0, RUN), align=4), _larger(builder)
+    run, larger = builder.load(at(builder, source, 0, RUN), align=4), larger_of(builder)
     factor = spread(builder, builder.sitofp(pair_weight, FLOAT), PAIRS_GROUP)
     pairs = call(builder, f"llvm.fmuladd.v{PAIRS_GROUP}f32", RUN, _swap(builder, run, 1), factor, run)
-    peaks = _fold(builder, larger(_absolute(builder, run), _absolute(builder, pairs)), larger, 4)
-    squares = _fold(builder, builder.fmul(run, run), builder.fadd, 4)
+    peaks = fold(builder, larger(_absolute(builder, run), _absolute(builder, pairs)), larger, 4)
+    squares = fold(builder, builder.fmul(run, run), builder.fadd, 4)
     lengths = call(builder, "llvm.sqrt.v4f32", squares.type, builder.fadd(squares, _swap(builder, squares, 1)))
     scales = larger(
         builder.fmul(peaks, peaks.type([1 / _LARGEST_PAIR] * 4)),
         builder.fmul(lengths, peaks.type([1 / _LARGEST_LENGTH] * 4)),
     )
-    scale = _whole_bfloat16(builder, builder.extract_element(_fold(builder, scales, larger, 1), INT32(0)))
-    sums = _fold(builder, _round(builder, run, scale, destination), builder.add, 4)
+    scale = _whole_bfloat16(builder, builder.extract_element(fold(builder, scales, larger, 1), INT32(0)))
+    sums = fold(builder, _round(builder, run, scale, destination), builder.add, 4)
     sums = shuffle(builder, builder.add(sums, _swap(builder, sums, 1)), [0, 2])
     offsets = builder.trunc(builder.mul(sums, sums.type([-128] * 2)), ir.VectorType(ir.IntType(16), 2))
     builder.store(builder.bitcast(offsets, INT32), at(builder, destination, 0, INT32))
     builder.store(scale, at(builder, destination, 4, FLOAT))
 
 
-def _round_to_shorts(builder: Any, source: Any, destination: Any) -> None:
+def emit_shorts(builder: Any, source: Any, destination: Any, count: Any) -> None:
+    """Round `count` floats, in whole runs, to: float32 scale | int16 values. Their product with int8 fits an int32."""
+
     def larger(left: Any, right: Any) -> Any:
         return builder.select(builder.icmp_signed(">", left, right), left, right)
 
-    run = builder.load(at(builder, source, 0, RUN), align=4)
+    def run(index: Any) -> Any:
+        return builder.load(at(builder, source, builder.mul(index, INT64(4 * RUN.count)), RUN), align=4)
+
     # Magnitudes are compared by their bits, among which NaN is the largest, so that it reaches the scale.
-    peak = _fold(builder, builder.bitcast(_absolute(builder, run), _RUN_WORDS), larger, 1)
-    peak = builder.bitcast(builder.extract_element(peak, INT32(0)), FLOAT)
-    scale = call(builder, "llvm.fmuladd.f32", FLOAT, peak, FLOAT(1 / (2**15 - 1)), FLOAT(1e-30))
-    kind = ir.VectorType(ir.IntType(16), SHORTS_GROUP)
-    builder.store(builder.trunc(_divide(builder, run, scale), kind), at(builder, destination, 4, kind), align=4)
+    runs, peaks = builder.udiv(count, INT64(RUN.count)), cgutils.alloca_once_value(builder, RUN_WORDS([0] * RUN.count))
+    with cgutils.for_range(builder, runs) as loop:
+        bits = builder.bitcast(_absolute(builder, run(loop.index)), RUN_WORDS)
+        builder.store(larger(bits, builder.load(peaks)), peaks)
+    peak = builder.bitcast(builder.extract_element(fold(builder, builder.load(peaks), larger, 1), INT32(0)), FLOAT)
+    # 1 / the largest integer, which is 32,767 up to a `count` of 512.
+    unit = builder.fmul(builder.sitofp(larger(count, INT64(512)), FLOAT), FLOAT(1 / (512 * (2**15 - 1))))
+    scale = call(builder, "llvm.fmuladd.f32", FLOAT, peak, unit, FLOAT(1e-30))
     builder.store(scale, at(builder, destination, 0, FLOAT))
+    with cgutils.for_range(builder, runs) as loop:
+        kind, offset = ir.VectorType(ir.IntType(16), RUN.count), builder.mul(loop.index, INT64(2 * RUN.count))
+        shorts = builder.trunc(_divide(builder, run(loop.index), scale), kind)
+        builder.store(shorts, at(builder, destination, builder.add(offset, INT64(4)), kind), align=4)
 
 
-def on_integers(emit: Callable[..., None]) -> Any:
-    """An intrinsic that takes integers or addresses, from a function that emits its IR."""
-
-    @intrinsic
-    def function(typing_context: Any, *given: Any) -> Any:
-        def codegen(context: Any, builder: Any, signature: Any, packed: Any) -> None:
-            values = zip(cgutils.unpack_tuple(builder, packed[0]), given, strict=True)
-            emit(builder, *(context.cast(builder, value, kind, types.int64) for value, kind in values))
-
-        return types.void(types.StarArgTuple.from_types(given)), codegen
-
-    return function
-
-
-_rotate_at, _round_to_shorts_at = on_integers(_rotate), on_integers(_round_to_shorts)
+_rotate_at = on_integers(_rotate)
 _quantise_group_at, _quantise_pairs_at = on_integers(_quantise_group), on_integers(_quantise_pairs)
 
 
-@kernel()
+@kernel(allocates=False, inline=True)
 def rotate_blocks(row: Floats) -> None:
     """Multiply each whole block by the Hadamard matrix, which is its own inverse."""
     for block in range(len(row) // HADAMARD_SIZE):
         _rotate_at(np.int64(row.ctypes.data) + 4 * HADAMARD_SIZE * block)
 
 
-@kernel()
-def round_to_shorts(row: Floats, out: Floats) -> None:
-    """Fill `out` with the groups of `row` in int16, each behind its scale. `row` is not rotated."""
-    source, destination = np.int64(row.ctypes.data), np.int64(out.ctypes.data)
-    for index in range(len(row) // SHORTS_GROUP):
-        _round_to_shorts_at(source + 4 * SHORTS_GROUP * index, destination + SHORTS_BYTES * index)
-
-
-@kernel()
+@kernel(allocates=False, inline=True)
 def quantise(row: Floats, group: int, activations: bool, out: Floats) -> None:
     """Fill `out` with the stored groups of `row`, which is whole blocks and groups long, and is left rotated."""
     source, destination = np.int64(row.ctypes.data), np.int64(out.ctypes.data)

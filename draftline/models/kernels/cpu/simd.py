@@ -1,11 +1,9 @@
-"""Vector building blocks of the CPU kernels, written as LLVM IR where numba would not vectorise them.
-
-numba's cache notices edits to a kernel's own file only. After editing code that another file's kernels call, delete
-the `__pycache__` folders.
-"""
+"""Vector building blocks of the CPU kernels, written as LLVM IR where numba would not vectorise them."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -26,11 +24,56 @@ Longs = NDArray[np.int64]
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+RUN, RUN_WORDS = ir.VectorType(FLOAT, 32), ir.VectorType(INT32, 32)
+"""Vectors that are as long on every processor."""
+ROUNDER = 1.5 * 2**23
+"""Adding it leaves the nearest integer in a float's low bits."""
+
+_SOURCES_CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
-def kernel() -> Callable[[Callable[..., Any]], Any]:
-    """Compile with numba, once for each machine. Sums may be reordered; infinities and NaN keep their meaning."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+def kernel(allocates: bool = True, inline: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Compile with numba, once for each machine. Arithmetic is done as written, so long sums should use `sums`.
+
+    numba optimises a kernel again inside each caller, and which copy runs depends on whether the process compiled it or
+    loaded it from the cache. If the compiler could reorder or fuse arithmetic, those copies would give different bits.
+
+    A kernel that `allocates` updates an atomic reference count for each slice that it takes or is given, which can
+    cost more than a short row's arithmetic. So loops over rows belong in kernels that do not. Passing the arrays can
+    too, which `inline` avoids.
+    """
+
+    def compiled(function: Callable[..., Any]) -> Any:
+        # numba's cache notices edits to a kernel's own file only, yet holds its callees too. It goes by this name.
+        function.__qualname__ += f"_{_SOURCES_CHECKSUM:08x}"
+        # The sampler's sums are still plain loops.
+        fastmath = {"reassoc", "contract", "nsz"} if function.__module__.endswith(".cpu_sampler") else False
+        options = {"fastmath": fastmath, "forceinline": inline, "_nrt": allocates}
+        return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+
+    return compiled
+
+
+@kernel()
+def aligned_empty(rows: int, columns: int) -> Floats:
+    """Scratch memory that begins on a cache line."""
+    memory = np.empty(rows * columns + 16, np.float32)
+    skipped = -np.int64(memory.ctypes.data) % 64 // 4
+    return memory[skipped : skipped + rows * columns].reshape(rows, columns)
+
+
+def on_integers(emit: Callable[..., Any]) -> Any:
+    """An intrinsic that takes integers or addresses, from a function that emits its IR."""
+
+    @intrinsic
+    def function(typing_context: Any, *given: Any) -> Any:
+        def codegen(context: Any, builder: Any, signature: Any, packed: Any) -> None:
+            values = zip(cgutils.unpack_tuple(builder, packed[0]), given, strict=True)
+            emit(builder, *(context.cast(builder, value, kind, types.int64) for value, kind in values))
+
+        return types.void(types.StarArgTuple.from_types(given)), codegen
+
+    return function
 
 
 def at(builder: Any, address: Any, offset: Any, kind: Any) -> Any:
@@ -54,28 +97,59 @@ def spread(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
     return shuffle(builder, first, [0] * lanes)
 
 
+def fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any], lanes: int) -> Any:
+    """Combine a vector's halves until it has `lanes`."""
+    while (count := vector.type.count) > lanes:
+        vector = combine(
+            shuffle(builder, vector, range(count // 2)), shuffle(builder, vector, range(count // 2, count))
+        )
+    return vector
+
+
+def larger_of(builder: Any) -> Callable[[Any, Any], Any]:
+    """Emits the larger of two floats or vectors, and the second if either is NaN."""
+    return lambda left, right: builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def emit_exp(builder: Any, x: Any) -> Any:
+    """`exp` of a float or of a `RUN`."""
+    is_run = x.type == RUN
+    kind, integers, suffix = (RUN, RUN_WORDS, f"v{RUN.count}f32") if is_run else (FLOAT, INT32, "f32")
+
+    def constant(value: float, kind: Any = kind) -> Any:
+        return kind([value] * RUN.count if is_run else value)
+
+    def fused(*operands: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.{suffix}", kind, *operands)
+
+    tiny = builder.fcmp_ordered("<", x, constant(-87.0))
+    x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
+    x = builder.select(tiny, constant(0.0), x)
+    # exp(x) = 2^n exp(r), with ln 2 in two parts so that r is exact, and a Taylor series for exp(r).
+    shifted = fused(x, constant(1 / math.log(2)), constant(ROUNDER + 127))  # its low bits are 2^n's exponent
+    n = builder.fsub(shifted, constant(ROUNDER + 127))
+    r = fused(n, constant(0.693359375 - math.log(2)), fused(n, constant(-0.693359375), x))
+    series = constant(1 / math.factorial(7))
+    for power in range(6, -1, -1):
+        series = fused(series, r, constant(1 / math.factorial(power)))
+    exponent = builder.shl(builder.bitcast(shifted, integers), constant(23, integers))
+    return builder.select(tiny, constant(0.0), builder.fmul(series, builder.bitcast(exponent, kind)))
+
+
 @intrinsic
 def exp(typing_context: Any, value: Any) -> Any:
     """float32 exp that LLVM can vectorise, good to about 2e-7. It gives 0 below -87 and saturates above 88."""
+    return types.float32(types.float32), lambda context, builder, signature, args: emit_exp(builder, args[0])
+
+
+@intrinsic
+def multiply_add(typing_context: Any, left: Any, right: Any, added: Any) -> Any:
+    """left * right + added in float32, as one instruction where there is one."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def multiply_add(*operands: Any) -> Any:
-            return call(builder, "llvm.fmuladd.f32", FLOAT, *operands)
+        return call(builder, "llvm.fmuladd.f32", FLOAT, *args)
 
-        tiny = builder.fcmp_ordered("<", args[0], FLOAT(-87.0))
-        x = builder.select(builder.fcmp_ordered(">", args[0], FLOAT(88.0)), FLOAT(88.0), args[0])
-        x = builder.select(tiny, FLOAT(0.0), x)
-        # exp(x) = 2^n exp(r), with ln 2 in two parts so that r is exact, and a Taylor series for exp(r).
-        n = call(builder, "llvm.rint.f32", FLOAT, builder.fmul(x, FLOAT(1 / math.log(2))))
-        r = multiply_add(n, FLOAT(-0.693359375), x)
-        r = multiply_add(n, FLOAT(0.693359375 - math.log(2)), r)
-        series = FLOAT(1 / math.factorial(7))
-        for power in range(6, -1, -1):
-            series = multiply_add(series, r, FLOAT(1 / math.factorial(power)))
-        exponent = builder.shl(builder.add(builder.fptosi(n, INT32), INT32(127)), INT32(23))
-        return builder.select(tiny, FLOAT(0.0), builder.fmul(series, builder.bitcast(exponent, FLOAT)))
-
-    return types.float32(types.float32), codegen
+    return types.float32(types.float32, types.float32, types.float32), codegen
 
 
 @intrinsic
@@ -84,20 +158,15 @@ def maximum(typing_context: Any, values: Any) -> Any:
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def raise_to(best: Any, value: Any) -> None:
-            builder.store(
-                builder.select(builder.fcmp_ordered(">", value, builder.load(best)), value, builder.load(best)), best
-            )
+            builder.store(larger_of(builder)(value, builder.load(best)), best)
 
         array = context.make_array(signature.args[0])(context, builder, args[0])
-        whole = builder.and_(array.nitems, INT64(-LANES))
-        lanes = cgutils.alloca_once_value(builder, FLOATS([-math.inf] * LANES))
-        with cgutils.for_range_slice(builder, INT64(0), whole, INT64(LANES)) as (index, _):
-            raise_to(
-                lanes, builder.load(builder.bitcast(builder.gep(array.data, [index]), FLOATS.as_pointer()), align=4)
-            )
-        best = cgutils.alloca_once_value(builder, FLOAT(-math.inf))
-        for lane in range(LANES):
-            raise_to(best, builder.extract_element(builder.load(lanes), INT32(lane)))
+        whole = builder.and_(array.nitems, INT64(-RUN.count))
+        lanes = cgutils.alloca_once_value(builder, RUN([-math.inf] * RUN.count))
+        with cgutils.for_range_slice(builder, INT64(0), whole, INT64(RUN.count)) as (index, _):
+            raise_to(lanes, builder.load(builder.bitcast(builder.gep(array.data, [index]), RUN.as_pointer()), align=4))
+        folded = fold(builder, builder.load(lanes), larger_of(builder), 1)
+        best = cgutils.alloca_once_value(builder, builder.extract_element(folded, INT32(0)))
         with cgutils.for_range_slice(builder, whole, array.nitems, INT64(1)) as (index, _):
             raise_to(best, builder.load(builder.gep(array.data, [index])))
         return builder.load(best)

@@ -12,16 +12,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
-from numba import types
 from numba.core import cgutils
 
 from draftline.models.kernels.cpu.processor import BFLOAT16_DOT, BYTE_PAIRS, LANES, TILE_ROWS, VNNI
-from draftline.models.kernels.cpu.quantise import HEADER_BYTES, SHORTS_BYTES, SHORTS_GROUP
-from draftline.models.kernels.cpu.simd import FLOAT, FLOATS, INT32, INT64, WORDS, at, call, intrinsic, shuffle, spread
+from draftline.models.kernels.cpu.quantise import HEADER_BYTES
+from draftline.models.kernels.cpu.simd import FLOAT, FLOATS, INT32, INT64, WORDS, at, call, on_integers, shuffle, spread
 
 binding.initialize_native_asmparser()
 
 _VECTOR = 4 * LANES  # bytes
+_ENCODING = "" if LANES == 16 else "{vex} "  # of the VNNI instructions
 _UNROLLED = 8  # words of four int8 inputs
 _BYTES, _SHORTS = ir.VectorType(ir.IntType(8), 4 * LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
 
@@ -46,10 +46,22 @@ def _multiply_add(builder: Any, *operands: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *operands)
 
 
-def _prefetch(builder: Any, address: Any, write: bool = False) -> None:
+def prefetch(builder: Any, address: Any, write: bool = False) -> None:
     """Into L2 to read, or into L1 to write."""
     where = at(builder, address, 0, ir.IntType(8))
     call(builder, "llvm.prefetch.p0", ir.VoidType(), where, INT32(int(write)), INT32(2 + write), INT32(1))
+
+
+def _prefetch_bytes(builder: Any, address: Any, count: Any) -> None:
+    """Into L2, and at least one line. The more tiles share a panel, the fewer lines each has to fetch."""
+    if not BYTE_PAIRS:
+        with cgutils.for_range_slice(builder, INT64(0), count, INT64(64)) as (offset, _):
+            prefetch(builder, builder.add(address, offset))
+        return
+    # As assembly, because LLVM would unroll the loop, which then takes longer to enter than to run.
+    loop = "1: prefetcht1 ($0); add $$64, $0; cmp $2, $0; jb 1b"
+    kind, operands = ir.FunctionType(INT64, [INT64, INT64]), [address, builder.add(address, count)]
+    builder.asm(kind, loop, "=&r,0,r,~{flags}", operands, side_effect=True)
 
 
 def _halves(builder: Any, words: Any) -> list[Any]:
@@ -68,7 +80,7 @@ def _accumulate(builder: Any, variables: list[list[Any]], inputs: list[Any], pan
 
 def _float_step(builder: Any, step: _Step, widen: bool) -> None:
     """One float32 input. With `widen`, word j of the panel holds columns j and LANES + j as bfloat16."""
-    _prefetch(builder, step.ahead)
+    prefetch(builder, step.ahead)
     if widen:
         panel = _halves(builder, _load(builder, step.b, 0, WORDS))
     else:
@@ -80,7 +92,7 @@ def _float_step(builder: Any, step: _Step, widen: bool) -> None:
 def _bfloat16_step(builder: Any, step: _Step) -> None:
     """Two bfloat16 inputs. A word of the panel holds one column's two weights."""
     for line in range(max(2 * _VECTOR // 64, 1)):
-        _prefetch(builder, builder.add(step.ahead, builder.lshr(builder.mul(step.ahead_stride, INT64(line)), INT64(1))))
+        prefetch(builder, builder.add(step.ahead, builder.lshr(builder.mul(step.ahead_stride, INT64(line)), INT64(1))))
     panel = [_load(builder, step.b, half * _VECTOR, WORDS) for half in range(2)]
     inputs = [at(builder, row, builder.mul(step.index, INT64(4)), INT32) for row in step.a_rows]
     _accumulate(builder, step.sums, inputs, panel, _dot_bfloat16)
@@ -105,12 +117,9 @@ def _int8_step(builder: Any, step: _Step, pairs: bool) -> None:
     groups = [builder.add(row, start) for row in step.a_rows]
     offsets = [spread(builder, _load(builder, group, 0, INT32)) for group in groups]
     integers = [[cgutils.alloca_once_value(builder, offset) for _ in range(2)] for offset in offsets]
-    lines = 2 * _VECTOR * _UNROLLED // 64 + 1
-    hop = builder.udiv(step.ahead_stride, builder.mul(blocks, INT64(lines)))
+    hop = builder.udiv(step.ahead_stride, blocks)
     with cgutils.for_range(builder, blocks) as block:
-        for line in range(lines):
-            count = builder.add(builder.mul(block.index, INT64(lines)), INT64(line))
-            _prefetch(builder, builder.add(step.ahead, builder.mul(count, hop)))
+        _prefetch_bytes(builder, builder.add(step.ahead, builder.mul(block.index, hop)), hop)
         b = builder.add(step.b, builder.mul(block.index, INT64(2 * _VECTOR * _UNROLLED)))
         a_rows = [builder.add(group, builder.mul(block.index, INT64(4 * _UNROLLED))) for group in groups]
         for word in range(_UNROLLED):
@@ -126,34 +135,17 @@ def _int8_step(builder: Any, step: _Step, pairs: bool) -> None:
             builder.store(_multiply_add(builder, scaled, weight_scale, builder.load(total)), total)
 
 
-def _shorts_step(builder: Any, step: _Step) -> None:
-    """One group of `round_to_shorts`. For every two inputs the panel has each column's two weights, as int8."""
-    groups = [builder.add(row, builder.mul(step.index, INT64(SHORTS_BYTES))) for row in step.a_rows]
-    integers = [[cgutils.alloca_once_value(builder, WORDS([0] * LANES)) for _ in range(2)] for _ in groups]
-    words, kind = SHORTS_GROUP // 2, ir.VectorType(ir.IntType(8), 2 * LANES)
-    lines = words * _VECTOR // 64 + 1
-    stride, hop = builder.udiv(step.b_stride, INT64(words)), builder.udiv(step.ahead_stride, INT64(lines))
-    for line in range(lines):
-        _prefetch(builder, builder.add(step.ahead, builder.mul(hop, INT64(line))))
-    b = step.b
-    for word in range(words):
-        panel = [builder.sext(_load(builder, b, half * _VECTOR // 2, kind), _SHORTS) for half in range(2)]
-        _accumulate(builder, integers, [at(builder, row, 4 + 4 * word, INT32) for row in groups], panel, _dot_shorts)
-        b = builder.add(b, stride)
-    for group, row_integers, row_sums in zip(groups, integers, step.sums, strict=True):
-        scale = spread(builder, _load(builder, group, 0, FLOAT))
-        for variable, total in zip(row_integers, row_sums, strict=True):
-            exact = builder.sitofp(builder.load(variable), FLOATS)
-            builder.store(_multiply_add(builder, exact, scale, builder.load(total)), total)
-
-
 def _dot_shorts(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
+    kind = ir.FunctionType(WORDS, [WORDS] * 3)
+    if VNNI:  # as assembly, for the reason in `_dot_int8`
+        operands = [total, builder.bitcast(weights, WORDS), inputs]
+        return builder.asm(kind, f"{_ENCODING}vpdpwssd $3, $2, $0", "=v,0,v,v,~{memory}", operands, side_effect=True)
     products = _short_products(builder, weights, builder.bitcast(inputs, _SHORTS))
     if not BYTE_PAIRS:
         return builder.add(total, products)
     # As assembly, for the reason in `_dot_pairs`.
-    kind = ir.FunctionType(WORDS, [WORDS, WORDS])
-    return builder.asm(kind, "vpaddd $2, $1, $0", "=v,0,v", [total, products], side_effect=True)
+    kind = ir.FunctionType(WORDS, [WORDS] * 2)
+    return builder.asm(kind, "vpaddd $2, $1, $0", "=v,0,v,~{memory}", [total, products], side_effect=True)
 
 
 def _byte_products(builder: Any, weights: Any, inputs: Any, summed: int) -> Any:
@@ -170,9 +162,8 @@ def _byte_products(builder: Any, weights: Any, inputs: Any, summed: int) -> Any:
 def _dot_int8(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
     if VNNI:
         # As assembly that no load may cross, because LLVM would start the loads early and run out of registers.
-        kind, encoding = ir.FunctionType(WORDS, [WORDS] * 3), "" if LANES == 16 else "{vex} "
-        operands = [total, weights, inputs]
-        return builder.asm(kind, f"{encoding}vpdpbusd $3, $2, $0", "=v,0,v,v,~{memory}", operands, side_effect=True)
+        kind, operands = ir.FunctionType(WORDS, [WORDS] * 3), [total, weights, inputs]
+        return builder.asm(kind, f"{_ENCODING}vpdpbusd $3, $2, $0", "=v,0,v,v,~{memory}", operands, side_effect=True)
     return builder.add(total, _byte_products(builder, weights, inputs, 4))
 
 
@@ -203,7 +194,7 @@ def _short_products(builder: Any, left: Any, right: Any) -> Any:
     return builder.add(*(shuffle(builder, products, range(first, 2 * LANES, 2)) for first in (0, 1)))
 
 
-def _emit_tile(builder: Any, rows: int, emit_step: Callable[[Any, _Step], None], args: list[Any]) -> None:
+def _emit_tile(emit_step: Callable[[Any, _Step], None], builder: Any, rows: int, args: list[Any]) -> None:
     a, a_stride, b, b_stride, depth, c, c_stride, accumulate, ahead, ahead_stride = args
     sums = [[cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in range(2)] for _ in range(rows)]
     a_rows = [builder.add(a, builder.mul(a_stride, INT64(row))) for row in range(rows)]
@@ -213,7 +204,7 @@ def _emit_tile(builder: Any, rows: int, emit_step: Callable[[Any, _Step], None],
         for half, total in enumerate(row_sums)
     ]
     for _, place in places:  # a store that missed the cache would hold up the next tile's
-        _prefetch(builder, builder.ptrtoint(place, INT64), write=True)
+        prefetch(builder, builder.ptrtoint(place, INT64), write=True)
     with cgutils.for_range(builder, depth) as loop:
         own = builder.add(b, builder.mul(loop.index, b_stride))
         upcoming = builder.add(ahead, builder.mul(loop.index, ahead_stride))
@@ -223,6 +214,42 @@ def _emit_tile(builder: Any, rows: int, emit_step: Callable[[Any, _Step], None],
             builder.store(builder.fadd(builder.load(total), builder.load(place, align=4)), total)
     for total, place in places:
         builder.store(builder.load(total), place, align=4)
+
+
+def _emit_shorts_tile(builder: Any, rows: int, args: list[Any]) -> None:
+    """Rows from `emit_shorts` by int8. Each of `depth` steps takes two inputs, and each column's two weights.
+
+    In place of `accumulate` it takes the address of the columns' scales, and then sets `c`. Given 0, it adds to `c`.
+    """
+    a, a_stride, b, b_stride, depth, c, c_stride, scales, ahead, ahead_stride = args
+    sums = [[cgutils.alloca_once_value(builder, WORDS([0] * LANES)) for _ in range(2)] for _ in range(rows)]
+    a_rows = [builder.add(a, builder.mul(a_stride, INT64(row))) for row in range(rows)]
+    kind, unrolled = ir.VectorType(ir.IntType(8), 2 * LANES), 4
+    with cgutils.for_range_slice(builder, INT64(0), depth, INT64(unrolled)) as (first, _):
+        for step in (builder.add(first, INT64(offset)) for offset in range(unrolled)):
+            prefetch(builder, builder.add(ahead, builder.mul(step, ahead_stride)))
+            own, word = builder.add(b, builder.mul(step, b_stride)), builder.add(builder.shl(step, INT64(2)), INT64(4))
+            panel = [builder.sext(_load(builder, own, half * _VECTOR // 2, kind), _SHORTS) for half in range(2)]
+            _accumulate(builder, sums, [at(builder, row, word, INT32) for row in a_rows], panel, _dot_shorts)
+
+    def finish(adds: bool) -> None:
+        columns = [] if adds else [_load(builder, scales, half * _VECTOR, FLOATS) for half in range(2)]
+        for row, (address, row_sums) in enumerate(zip(a_rows, sums, strict=True)):
+            scale = spread(builder, _load(builder, address, 0, FLOAT))
+            for half, total in enumerate(row_sums):
+                place = at(builder, builder.add(c, builder.mul(c_stride, INT64(row))), half * _VECTOR, FLOATS)
+                exact = builder.sitofp(builder.load(total), FLOATS)
+                if adds:
+                    result = _multiply_add(builder, exact, scale, builder.load(place, align=4))
+                else:
+                    result = builder.fmul(builder.fmul(exact, scale), columns[half])
+                builder.store(result, place, align=4)
+
+    with builder.if_else(builder.icmp_signed("==", scales, INT64(0))) as (adding, setting):
+        with adding:
+            finish(adds=True)
+        with setting:
+            finish(adds=False)
 
 
 def define_tile(module: Any, name: str) -> Any:
@@ -240,7 +267,7 @@ def define_tile(module: Any, name: str) -> Any:
         case = function.append_basic_block()
         switch.add_case(INT64(rows), case)
         builder.position_at_end(case)
-        _emit_tile(builder, rows, STEPS[name], list(function.args[1:]))
+        TILES[name](builder, rows, list(function.args[1:]))
         builder.branch(done)
     builder.position_at_end(done)
     builder.ret_void()
@@ -248,24 +275,15 @@ def define_tile(module: Any, name: str) -> Any:
 
 
 def _tile(name: str) -> Any:
-    @intrinsic
-    def tile(typing_context: Any, *given: Any) -> Any:
-        def codegen(context: Any, builder: Any, signature: Any, packed: Any) -> None:
-            values = cgutils.unpack_tuple(builder, packed[0])
-            args = [context.cast(builder, value, kind, types.int64) for value, kind in zip(values, given, strict=True)]
-            builder.call(define_tile(builder.module, name), args)
-
-        return types.void(types.StarArgTuple.from_types(given)), codegen
-
-    return tile
+    return on_integers(lambda builder, *args: builder.call(define_tile(builder.module, name), args))
 
 
-STEPS: dict[str, Callable[[Any, _Step], None]] = {
-    "float32": partial(_float_step, widen=False),
-    "widened": partial(_float_step, widen=True),
-    "bfloat16": _bfloat16_step,
-    "int8": partial(_int8_step, pairs=False),
-    "int8_pairs": partial(_int8_step, pairs=True),
-    "shorts": _shorts_step,
+TILES: dict[str, Callable[[Any, int, list[Any]], None]] = {
+    "float32": partial(_emit_tile, partial(_float_step, widen=False)),
+    "widened": partial(_emit_tile, partial(_float_step, widen=True)),
+    "bfloat16": partial(_emit_tile, _bfloat16_step),
+    "int8": partial(_emit_tile, partial(_int8_step, pairs=False)),
+    "int8_pairs": partial(_emit_tile, partial(_int8_step, pairs=True)),
+    "shorts": _emit_shorts_tile,
 }
-tile_float32, tile_widened, tile_bfloat16, tile_int8, tile_int8_pairs, tile_shorts = map(_tile, STEPS)
+tile_float32, tile_widened, tile_bfloat16, tile_int8, tile_int8_pairs, tile_shorts = map(_tile, TILES)
