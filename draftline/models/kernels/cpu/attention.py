@@ -14,6 +14,7 @@ from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
 from draftline.models.kernels.cpu.quantise import rotate_blocks
 from draftline.models.kernels.cpu.rowwise import round_to_bfloat16, soft_cap
+from draftline.models.kernels.cpu.runs import clear, scale_into
 from draftline.models.kernels.cpu.simd import Floats, Longs, aligned_empty, exp, kernel, maximum
 from draftline.models.kernels.cpu.sums import exponentiate
 from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_widened
@@ -103,9 +104,9 @@ def _weigh(
         if layer.cap:
             soft_cap(seen, layer.scale, layer.cap)
         totals[row] = exponentiate(seen, maximum(seen), 1.0 if layer.cap else layer.scale)
-        scores[row, :first] = 0
+        clear(scores[row, :first])
         page_end = -(-end // PAGE_SIZE) * PAGE_SIZE
-        scores[row, end:page_end] = 0
+        clear(scores[row, end:page_end])
         if layer.format == BFLOAT16:
             round_to_bfloat16(scores[row, :page_end], weights[row])
 
@@ -209,9 +210,8 @@ def _store_outputs(
     for member, token in enumerate(members):
         for own in range(group):
             row, head = member * group + own, kv_head * group + own
-            mixed, summed, scale = out[token, head * head_dim :], sums[row], _ONE / totals[row]
-            for index in range(head_dim):
-                mixed[index] = summed[index] * scale
+            mixed = out[token, head * head_dim :]
+            scale_into(sums[row, :head_dim], _ONE / totals[row], mixed)
             if layer.gated:
                 gate = projected[token, projected.shape[1] - layer.heads + head]
                 for index in range(head_dim):
@@ -228,7 +228,7 @@ def _attend_group(
     queries = aligned_empty(rows, width if layer.format == INT8 else head_dim + head_dim % 2)
     _load_queries(members, kv_head, projected, layer, tokens, queries)
     sums, totals = aligned_empty(rows, width), np.empty(rows, np.float32)
-    sums.reshape(-1)[:] = 0
+    clear(sums.reshape(-1))
     if layer.format == INT8:
         _mix_int8(queries, members, reads, kv_head, layer, kv, tokens, sums, totals)
     else:

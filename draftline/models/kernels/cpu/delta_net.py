@@ -6,6 +6,7 @@ import numpy as np
 
 from draftline.models.kernels.cpu.parallel import parallel_for
 from draftline.models.kernels.cpu.rowwise import normalise
+from draftline.models.kernels.cpu.runs import clear
 from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, exp, kernel, multiply_add
 from draftline.models.kernels.cpu.sums import sum_squares
 
@@ -34,7 +35,7 @@ class Sequences(NamedTuple):
 @kernel(allocates=False)
 def _convolve(projected: Floats, token: int, start: int, history: Floats, conv: Floats, out: Floats) -> None:
     reach = len(history)
-    out[:] = 0
+    clear(out)
     for tap in range(reach + 1):
         source = token - reach + tap
         inputs, weights = projected[source] if source >= start else history[reach + source - start], conv[tap]
@@ -71,8 +72,8 @@ def _advance(
 ) -> None:
     """One token, with unit-length k and q: S = decay S + k (beta (v - decay k^T S))^T, and read = q^T S / sqrt(dim)."""
     key_scale, query_scale = _inverse_length(key), _inverse_length(query) / np.float32(np.sqrt(len(query)))
-    write[:] = 0
-    read[:] = 0
+    clear(write)
+    clear(read)
     for i in range(len(key)):
         row, k = state[i], key[i] * key_scale
         for j in range(len(value)):

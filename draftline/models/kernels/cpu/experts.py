@@ -3,6 +3,7 @@
 import numpy as np
 
 from draftline.models.kernels.cpu.parallel import parallel_for
+from draftline.models.kernels.cpu.runs import clear
 from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, exp, kernel, maximum
 from draftline.models.kernels.cpu.sums import sum_exp
 
@@ -42,7 +43,7 @@ def route(logits: Floats, top_k: int, renormalise: bool, scales: Floats) -> tupl
 @kernel()
 def _combine_token(token: int, outputs: Floats, places: Ints, weights: Floats, out: Floats) -> None:
     total = out[token]
-    total[:] = 0
+    clear(total)
     for rank in range(places.shape[1]):
         row, weight = outputs[places[token, rank]], weights[token, rank]
         for index in range(len(total)):

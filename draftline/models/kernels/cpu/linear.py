@@ -8,6 +8,7 @@ from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import PANEL, TILE_ROWS
 from draftline.models.kernels.cpu.quantise import HEADER_BYTES, quantise
 from draftline.models.kernels.cpu.rowwise import bfloat16_bits, gelu_gate, normalise, round_to_bfloat16, silu_gate
+from draftline.models.kernels.cpu.runs import scale_into
 from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, aligned_empty, claim, kernel
 from draftline.models.kernels.cpu.tiles import tile_bfloat16, tile_float32, tile_int8, tile_int8_pairs, tile_widened
 
@@ -47,8 +48,7 @@ def _stage(x: Floats, staging: Staging, format: int, group: int, scratch: Floats
         elif staging.kind == GELU:
             gelu_gate(given, given[inputs:], values)
         else:
-            for index in range(inputs):
-                values[index] = given[index]
+            scale_into(given, 1.0, values)
         values[inputs:depth] = 0
         if format >= INT8:
             quantise(values, group, True, out)

@@ -7,7 +7,7 @@ formats: FLOAT32, WIDENED, or BFLOAT16, in which a word holds two neighbours alo
 `projected` is [T, all heads, head_dim].
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from draftline.models.kernels.cpu.parallel import THREADS, parallel_for
 from draftline.models.kernels.cpu.processor import LANES, PANEL
 from draftline.models.kernels.cpu.quantise import HEADER_BYTES
 from draftline.models.kernels.cpu.rowwise import bfloat16_bits, normalise
+from draftline.models.kernels.cpu.runs import Run, over_runs, scale_into
 from draftline.models.kernels.cpu.simd import Floats, Ints, Longs, aligned_empty, kernel
 from draftline.models.kernels.matrices import HADAMARD_SIZE
 
@@ -60,19 +61,21 @@ def _copy(head: Floats, norm: Floats, eps: float, out: Floats) -> None:
     if len(norm):
         normalise(head, norm, eps, out)
     else:
-        for index in range(len(head)):
-            out[index] = head[index]
+        scale_into(head, 1.0, out)
+
+
+@over_runs
+def _turn(builder: Any, run: Run, cosines: Any, sines: Any, lower: Any, upper: Any) -> None:
+    cos, sin, low, high = map(run.load, (cosines, sines, lower, upper))
+    run.store(lower, builder.fsub(builder.fmul(low, cos), builder.fmul(high, sin)))
+    run.store(upper, builder.fadd(builder.fmul(high, cos), builder.fmul(low, sin)))
 
 
 @kernel(allocates=False, inline=True)
 def apply_rope(head: Floats, norm: Floats, eps: float, rotary: Floats, out: Floats) -> None:
     """Apply the head's norm, if it has one, and then RoPE. `rotary` holds the position's cosines and sines."""
     _copy(head, norm, eps, out)
-    cos, sin, upper = rotary[0], rotary[1], out[rotary.shape[1] :]
-    for index in range(len(cos)):
-        low, high = out[index], upper[index]
-        out[index] = low * cos[index] - high * sin[index]
-        upper[index] = high * cos[index] + low * sin[index]
+    _turn(rotary[0], rotary[1], out, out[rotary.shape[1] :])
 
 
 @kernel(allocates=False, inline=True)
