@@ -219,7 +219,7 @@ def test_settings_reach_the_cluster_as_they_were_given():
     decoding = {"stop": ["1e3", "089", "no", "\x85\U0001f600"], "temperature": 1e-7, "logit_bias": {7: -2}, "n": 2}
     given = {"model": {"name": "m", "revision": None}, "input": {"paths": ["hf://datasets/a/b"], "chat": False}}
     config = JobConfig.parse(given | {"decoding": decoding})
-    with _shipment(with_absolute_paths(config)) as shipment:
+    with _shipment(with_absolute_paths(config), []) as shipment:
         assert JobConfig.from_yaml(Path(shipment["py_modules"][0], "job.yaml")) == config
 
 

@@ -58,9 +58,10 @@ def test_with_thinking_off_the_grammar_holds_at_once(llm):
     assert len(result.candidates) == 3
 
 
-def test_a_forced_call(llm):
+def test_a_forced_call(llm, model):
     options = ChatOptions([TIDE], {"opens_thinking": True}, tool_choice={"name": "tide"})
-    request = llm._encoder.request("0", ASK, DecodingConfig(max_thinking_tokens=4), None, options)
+    encoder = PromptEncoder(Checkpoint.open(ModelConfig(name=str(model))))
+    request = encoder.request("0", ASK, DecodingConfig(max_thinking_tokens=4), None, options)
     [candidate] = llm._result(llm._add(request)).candidates
     [call] = candidate.tool_calls
     assert (call["name"], candidate.content) == ("tide", "")

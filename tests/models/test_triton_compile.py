@@ -158,8 +158,8 @@ def test_steps_of_other_sizes_run_the_same_machine_code(compile_for):
         launch_mlp(len(lengths))
         launch_experts(len(lengths))
         launch_sampler(len(lengths))
-    norms_of_two_widths = 1
-    assert len({kernel.hash for kernel in built}) == len(launched_kernels()) + norms_of_two_widths
+    second_forms = 2  # norms of two widths, and the sampler for drafts
+    assert len({kernel.hash for kernel in built}) == len(launched_kernels()) + second_forms
 
 
 def test_kernels_that_do_not_compile_give_way(compile_for, monkeypatch):

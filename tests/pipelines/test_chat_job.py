@@ -34,7 +34,7 @@ def test_a_job_gives_llms_columns_and_a_batch_file_its_parts(bench, capfd):
 
     bench.run(decoding=decoding, cluster__actors=1, engine__kv_cache_gib=0.05, speculation__method="off")
 
-    assert capfd.readouterr().err.count("special_tokens: parse") == 1
+    assert capfd.readouterr().err.count("set special_tokens to parse") == 1
     *stored, call, whole = bench.rows()
     with draftline.LLM(bench.model, speculation={"method": "off"}) as llm, pytest.warns(UserWarning, match="control"):
         expected = llm.generate(pd.DataFrame(rows), **decoding).to_arrow().to_pylist()
