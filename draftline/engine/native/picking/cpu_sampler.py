@@ -9,6 +9,7 @@ from draftline.decoding.noise import BLOCK
 from draftline.decoding.sampler import SamplingParams
 from draftline.models.kernels.cpu.parallel import parallel_for
 from draftline.models.kernels.cpu.simd import Floats, Longs, exp, kernel, maximum
+from draftline.models.kernels.cpu.sums import sum_at_least, sum_exp
 from draftline.models.kernels.cpu.threads import team
 
 Doubles = NDArray[np.float64]
@@ -66,10 +67,8 @@ def _top_rows(scores: Floats, values: Floats, tokens: Longs, team: Longs) -> Non
 
 @kernel()
 def _log_normaliser(logits: Floats) -> float:
-    best, total = maximum(logits), np.float32(0)
-    for token in range(len(logits)):
-        total += exp(logits[token] - best)
-    return best + np.log(total)
+    best = maximum(logits)
+    return best + np.log(sum_exp(logits, best))
 
 
 @kernel()
@@ -83,19 +82,11 @@ def _log_normalisers(logits: Floats, out: Floats, team: Longs) -> None:
 
 
 @kernel()
-def _mass(weights: Floats, floor: np.float32) -> np.float32:
-    total = np.float32(0)
+def _count(weights: Floats, floor: np.float32) -> int:
+    count = 0
     for token in range(len(weights)):
-        total += weights[token] if weights[token] >= floor else np.float32(0)
-    return total
-
-
-@kernel()
-def _count(weights: Floats, floor: np.float32) -> np.float32:
-    total = np.float32(0)
-    for token in range(len(weights)):
-        total += np.float32(1) if weights[token] >= floor else np.float32(0)
-    return total
+        count += weights[token] >= floor
+    return count
 
 
 @kernel()
@@ -105,7 +96,7 @@ def _highest_floor(weights: Floats, wanted: float, by_mass: bool) -> np.float32:
     while low < high:
         middle = (low + high + 1) // 2
         floor = np.int32(middle).view(np.float32)
-        if (_mass(weights, floor) if by_mass else _count(weights, floor)) >= wanted:
+        if (sum_at_least(weights, floor) if by_mass else _count(weights, floor)) >= wanted:
             low = middle
         else:
             high = middle - 1
@@ -128,7 +119,7 @@ def _filter_floor(weights: Floats, top_k: float, top_p: float, min_p: float) -> 
     if 0 < top_k < len(weights):
         floor = _highest_floor(weights, top_k, False)
     if top_p < 1:
-        total = _mass(weights, floor)
+        total = sum_at_least(weights, floor)
         # Weights below this cannot add up to the tail that top-p cuts, so the search can do without them.
         negligible = min(1.0, (1 - top_p) * total / len(weights))
         floor = max(floor, _highest_floor(_at_least(weights, max(floor, negligible)), top_p * total, True))
@@ -139,7 +130,7 @@ def _filter_floor(weights: Floats, top_k: float, top_p: float, min_p: float) -> 
 def _draw(weights: Floats, floor: np.float32, noise: Doubles) -> tuple[int, float]:
     start, leading, total = 0, -1.0, 0.0
     for block in range(len(noise) - BLOCK):
-        mass = _mass(weights[block * BLOCK : (block + 1) * BLOCK], floor)
+        mass = sum_at_least(weights[block * BLOCK : (block + 1) * BLOCK], floor)
         total += mass
         if mass / noise[BLOCK + block] > leading:
             start, leading = block * BLOCK, mass / noise[BLOCK + block]
@@ -206,7 +197,7 @@ def _draft_row(
         weights[token] = exp((scores[token] - best) * scale)
     floor, masses = _filter_floor(weights, top_k, top_p, min_p), np.empty(len(noise) - BLOCK, np.float32)
     for block in range(len(masses)):
-        masses[block] = _mass(weights[block * BLOCK : (block + 1) * BLOCK], floor)
+        masses[block] = sum_at_least(weights[block * BLOCK : (block + 1) * BLOCK], floor)
     block, block_share = _winner(masses, noise[BLOCK:], temperature)
     members = weights[block * BLOCK : (block + 1) * BLOCK]
     member, member_share = _winner(np.where(members >= floor, members, np.float32(0)), noise, temperature)

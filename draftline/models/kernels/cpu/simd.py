@@ -46,9 +46,7 @@ def kernel(allocates: bool = True, inline: bool = False) -> Callable[[Callable[.
     def compiled(function: Callable[..., Any]) -> Any:
         # numba's cache notices edits to a kernel's own file only, yet holds its callees too. It goes by this name.
         function.__qualname__ += f"_{_SOURCES_CHECKSUM:08x}"
-        # The sampler's sums are still plain loops.
-        fastmath = {"reassoc", "contract", "nsz"} if function.__module__.endswith(".cpu_sampler") else False
-        options: dict[str, Any] = {"fastmath": fastmath, "forceinline": inline, "_nrt": allocates}
+        options: dict[str, Any] = {"forceinline": inline, "_nrt": allocates}
         return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
 
     return compiled
