@@ -5,7 +5,6 @@ import binascii
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,10 +27,12 @@ class ImageReader:
 
     def read(self, given: Any) -> Image:
         """Reads an image from a content part, a `datasets` struct, a PIL image, bytes or text. Raises `RowError`."""
+        import PIL.Image
+
         source = source_of(given)
         if isinstance(source, Image):
             return source
-        if "PIL.Image" in sys.modules and isinstance(source, sys.modules["PIL.Image"].Image):
+        if isinstance(source, PIL.Image.Image):
             return self._keep(Image.from_pil(source))
         if (data := inline_bytes(source)) is not None:
             return self._keep(Image.of(data))
