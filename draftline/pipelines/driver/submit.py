@@ -129,7 +129,9 @@ def _shipment(config: JobConfig, functions: Sequence[Path]) -> Iterator[dict[str
     with tempfile.TemporaryDirectory() as folder:
         parcel = Path(folder, _PARCEL)
         parcel.mkdir()
-        YAML(pure=True).dump(settings, parcel / "job.yaml")
+        yaml = YAML(pure=True)
+        yaml.allow_unicode = False  # unescaped, U+0085 would be read back as a space
+        yaml.dump(settings, parcel / "job.yaml")
         for number, file in enumerate(functions):
             (parcel / f"functions-{number:03}").mkdir()
             shutil.copy(file, parcel / f"functions-{number:03}")
