@@ -49,4 +49,4 @@ def test_a_job_gives_llms_columns_and_a_batch_file_its_parts(bench, capfd):
     assert calling.message.reasoning == call["reasoning"] is not None
     assert [each.function.model_dump() for each in calling.message.tool_calls] == call["tool_calls"]
     jsonschema.validate(json.loads(call["tool_calls"][0]["arguments"]), PARAMETERS)
-    assert plain.message.content == whole["text"]
+    assert plain.message.content == whole["content"]

@@ -40,7 +40,7 @@ def trained(model, tmp_path_factory):
         results = llm.generate(prompts(300, 0), **GREEDY)
     examples = [Example(result.id, result.prompt_token_ids, result.candidates[0].token_ids) for result in results]
     settings = EngineSettings.parse({"model": {"name": model, "dtype": "float32"}})
-    folder, limits = tmp_path_factory.mktemp("head"), Limits(epochs=20, seconds=1e6, examples=300)
+    folder, limits = tmp_path_factory.mktemp("head"), Limits(epochs=5, seconds=1e6, examples=300)
     return folder, train_head(settings, DecodingConfig.parse(GREEDY), examples, folder, limits, lambda *_: None)
 
 

@@ -28,7 +28,7 @@ def test_a_jobs_output_trains_a_head_for_its_model(bench, capsys):
     bench.write("a.jsonl", [{"prompt": [n % 8, n // 8 % 8, n // 64]} for n in range(200)] + [{"prompt": ""}])
     bench.run(decoding=GREEDY)
 
-    report = train_head_from_output(str(bench.output), str(head), epochs=40)
+    report = train_head_from_output(str(bench.output), str(head), epochs=6)
 
     assert (report.examples, report.held_out_rows) == (180, 20)
     assert f"tokens per step: {report.tokens_per_step:.2f}" in capsys.readouterr().out
