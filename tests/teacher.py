@@ -31,6 +31,9 @@ def recipe_rows(folder, model, system, **sections):
     run_on(LocalExecutor(), JobConfig.parse(settings | sections), Options())
     rows = {step["name"]: pq.read_table(folder / "out" / step["name"], columns=COMPARED).to_pylist() for step in STEPS}
     assert [[row["error_code"] for row in each] for each in rows.values()] == [[None] * 6] * len(STEPS)
+    for row in (row for each in rows.values() for row in each if row["finish_reason"] == "length"):
+        # A reply may be cut off inside a character. We show U+FFFD there, and vLLM's server leaves it out.
+        row["content"] = row["content"].rstrip("\N{REPLACEMENT CHARACTER}")
     return rows
 
 
