@@ -6,6 +6,7 @@ It dies with the driver, so a killed driver or Ctrl-C never counts against a row
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 from draftline.actors.notices import Notice, Repeats
@@ -56,6 +57,25 @@ class Effort(NamedTuple):
     """The part of `tokens` that belongs to finished requests."""
 
 
+class Claim(NamedTuple):
+    position: int | None
+    """Of the ticket's unit, if it has one."""
+    taken: int
+    """How many units all tickets have."""
+
+
+class _Report(NamedTuple):
+    when: float
+    effort: Effort
+    tallies: Tallies
+    at_work_since: float
+    """The last time that the worker had finished nothing."""
+
+    @property
+    def pace(self) -> float:
+        return self.effort.finished / (self.when - self.at_work_since) if self.when > self.at_work_since else 0
+
+
 @dataclass(frozen=True)
 class Activity:
     seconds: float
@@ -83,7 +103,7 @@ class Ledger(Meter):
         self._actors, self._context_length = actors, context_length
         self._attempts: dict[str, Attempts] = {}
         self._claims: dict[int, int] = {}
-        self._reports: dict[str, tuple[float, Effort, Tallies]] = {}
+        self._reports: dict[str, _Report] = {}
         self._starts: Counter[str] = Counter()
         self._unfinished_loads = self._fruitless_starts = 0
         self._first_loaded: float | None = None
@@ -122,11 +142,11 @@ class Ledger(Meter):
         for batch in batches:
             self._attempts_at(batch).cause = cause
 
-    def claim(self, ticket: int, limit: int | None) -> int | None:
-        """The position of the ticket's unit, which it keeps if its worker dies. None if that would reach `limit`."""
-        if ticket not in self._claims and (limit is None or len(self._claims) < limit):
+    def claim(self, ticket: int, limit: int) -> Claim:
+        """Gives the ticket the next unit, if its position is below `limit`. It keeps that one if its worker dies."""
+        if ticket not in self._claims and len(self._claims) < limit:
             self._claims[ticket] = len(self._claims)
-        return self._claims.get(ticket)
+        return Claim(self._claims.get(ticket), len(self._claims))
 
     def begin(self, batch: str) -> Attempts:
         attempts = self._attempts_at(batch)
@@ -157,21 +177,23 @@ class Ledger(Meter):
         if not attempts.deaths:  # otherwise keep it: Ray may replay a task whose output was lost
             del self._attempts[batch]
 
-    def report(self, process: str, effort: Effort, tallies: Tallies) -> None:
-        self._reports[process] = (time.monotonic(), effort, tallies)
+    def report(self, process: str, effort: Effort, tallies: Tallies) -> float:
+        """Returns how many times slower than the average worker this one finishes requests: 1 until it has any."""
+        now, last = time.monotonic(), self._reports.get(process)
+        own = self._reports[process] = _Report(
+            now, effort, tallies, last.at_work_since if last and effort.finished else now
+        )
+        return fmean(report.pace for report in self._live() if report.pace) / own.pace if own.pace else 1
 
     def notify(self, notice: Notice) -> None:
         if self._repeats.is_new(notice):
             self._notices.append(notice)
 
     def activity(self) -> Activity:
-        now = time.monotonic()
-        reports = list(self._reports.values())
-        live = [(effort, tallies) for when, effort, tallies in reports if now - when < _STALE_REPORT_S]
-        ever = [effort for _, effort, _ in reports]
+        live, ever = self._live(), [report.effort for report in self._reports.copy().values()]
         notices, self._notices = self._notices, []
         return Activity(
-            seconds=now - self._first_loaded if self._first_loaded else 0,
+            seconds=time.monotonic() - self._first_loaded if self._first_loaded else 0,
             started=bool(self._starts),
             loading=self._unfinished_loads > 0 and not self._first_loaded,
             workers=min(len(live), self._actors),
@@ -179,13 +201,16 @@ class Ledger(Meter):
             restarts=self._starts.total() - min(len(self._starts), self._actors),
             effort=Effort(
                 tokens=sum(effort.tokens for effort in ever),
-                running=sum(effort.running for effort, _ in live),
+                running=sum(report.effort.running for report in live),
                 finished=sum(effort.finished for effort in ever),
                 finished_tokens=sum(effort.finished_tokens for effort in ever),
             ),
-            tallies={part: tally for _, tallies in live for part, tally in tallies.items()},
+            tallies={part: tally for report in live for part, tally in report.tallies.items()},
             notices=notices,
         )
+
+    def _live(self) -> list[_Report]:
+        return [report for report in self._reports.copy().values() if time.monotonic() - report.when < _STALE_REPORT_S]
 
     def _attempts_at(self, batch: str) -> Attempts:
         return self._attempts.setdefault(batch, Attempts())

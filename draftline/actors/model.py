@@ -64,10 +64,10 @@ class Model:
         self._settings, self._loader, self._ledger = settings, loader, ledger
         self.engine: EngineThread | None = None
         self._failure: DraftlineError | None = None
-        self._full_backlog = 2 * settings.engine.max_sequences
+        self._most_in_engine = 2 * settings.engine.max_sequences
         self._admission = threading.Lock()  # batches enter one at a time
         self._changed = threading.Condition()
-        self._backlog = self._finished = self._finished_tokens = 0
+        self._entering = self._in_engine = self._finished = self._finished_tokens = 0
         self._batches: dict[str, Batch] = {}
         self._follow_ups: LoopThread | None = None
 
@@ -85,6 +85,7 @@ class Model:
             batch = make_batch()
             if not batch.requests:
                 return []
+            self._entering = len(batch.requests)
             engine = self.engine or self._load()
             attempts = self._ledger.begin(name)
             # A row that runs on a server cannot be what kills this process.
@@ -95,6 +96,7 @@ class Model:
                 self._search(engine, name, batch, attempts)
             else:
                 self._submit(engine, batch, range(len(batch.requests)))
+            self._entering = 0
         self._await(batch)
         self._ledger.end(name)
         with self._changed:
@@ -103,10 +105,15 @@ class Model:
         return [batch.results[position] for position in range(len(batch.requests))]
 
     @property
-    def is_full(self) -> bool:
-        """Whether a further request would have to wait for a place in the engine's batch."""
-        is_waiting = self.engine and self.engine.stats().get("waiting_requests")
-        return bool(is_waiting) or self._backlog >= self._settings.engine.max_sequences
+    def unfinished(self) -> int:
+        """How many requests it has, with those that wait for the engine to load."""
+        return self._entering + self._in_engine
+
+    @property
+    def waiting(self) -> int:
+        """How many of the unfinished requests have no place in the engine's batch."""
+        stats = self.engine.stats() if self.engine else {}
+        return max(int(stats.get("waiting_requests", 0)), self.unfinished - self._settings.engine.max_sequences)
 
     def effort(self) -> Effort:
         stats = self.engine.stats() if self.engine else {}
@@ -150,7 +157,7 @@ class Model:
 
     def _has_room(self) -> bool:
         held = sum(batch.nbytes for batch in self._batches.values())
-        return self._backlog < self._full_backlog and held < _MOST_INPUT_BYTES
+        return self._in_engine < self._most_in_engine and held < _MOST_INPUT_BYTES
 
     def _search(self, engine: EngineThread, name: str, batch: Batch, attempts: Attempts) -> None:
         """With the engine to itself, runs unproven rows in small groups, and those of a fatal group one by one."""
@@ -172,7 +179,7 @@ class Model:
         if batch.follow_up and not self._follow_ups:
             self._follow_ups = LoopThread("follow-ups")
         with self._changed:
-            self._backlog += len(requests)
+            self._in_engine += len(requests)
             if requests and not self._failure:
                 batch.settled.clear()
             else:
@@ -182,7 +189,7 @@ class Model:
             if isinstance(update, EngineDeadError):
                 self._die(update)
             elif update.result:
-                self._change_backlog(-1)
+                self._count_in_engine(-1)
                 if batch.follow_up and not update.result.error_code:
                     assert self._follow_ups
                     self._follow_ups.start(self._follow(engine, batch, requests[update.request], update.result))
@@ -196,7 +203,7 @@ class Model:
             self._die(error)
 
     async def _follow(self, engine: EngineThread, batch: Batch, position: int, first: Result) -> None:
-        """Runs a row's follow-up. While it waits for a tool it is no part of the backlog, so others take its place."""
+        """Runs a row's follow-up. While it waits for a tool it is not with the engine, so others take its place."""
         assert batch.follow_up
         try:
             result = await batch.follow_up(batch.requests[position], first, partial(self._ask, engine))
@@ -208,11 +215,11 @@ class Model:
             self._fail(error if isinstance(error, DraftlineError) else described)
 
     async def _ask(self, engine: EngineThread, request: Request) -> Result:
-        self._change_backlog(1)
+        self._count_in_engine(1)
         try:
             return await engine.generate(request)
         finally:
-            self._change_backlog(-1)
+            self._count_in_engine(-1)
 
     def _collect(self, batch: Batch, position: int, result: Result) -> None:
         with self._changed:  # the engine's thread and that of the follow-ups both come here
@@ -225,10 +232,10 @@ class Model:
             if not batch.waiting:
                 batch.settled.set()
 
-    def _change_backlog(self, change: int) -> None:
+    def _count_in_engine(self, change: int) -> None:
         with self._changed:
-            self._backlog += change
-            if self._backlog == self._full_backlog - 1:
+            self._in_engine += change
+            if self._in_engine == self._most_in_engine - 1:
                 self._changed.notify_all()
 
     def _await(self, batch: Batch) -> None:

@@ -7,7 +7,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pydantic import BaseModel
@@ -73,6 +73,16 @@ class Outcome(BaseModel):
             raise (RefusedError if self.refused else DraftlineError)(self.failure)
 
 
+class Backlog(NamedTuple):
+    """The rows that a worker has taken on."""
+
+    unfinished: int
+    queued: int
+    """Those of them that have yet to get a place in the engine's batch."""
+    slowdown: float = 1
+    """How many times slower than the average worker it is."""
+
+
 class Worker:
     """Several threads call `write` at once."""
 
@@ -81,6 +91,7 @@ class Worker:
         self._stage, self._tallies, self._closed = stage, Tallies(), threading.Event()
         self._model: Model | None = None
         self._failure: Exception | None = None
+        self._slowdown = 1.0
         try:
             self._ledger = join()
             self._start()
@@ -105,11 +116,13 @@ class Worker:
             for task in self._stage.tasks:
                 self._tallies.pop((task.step.name, unit.number), None)
 
-    def backlog(self, in_hand: Collection[Unit]) -> int:
-        """How many of these units have yet to reach the engine, and one more if that is full."""
+    def backlog(self, in_hand: Collection[Unit]) -> Backlog:
         generating = [task.step.name for task in self._stage.tasks if self._model and task.step.model_key]
         begun = {number for (name, number), tally in self._tallies.copy().items() if name in generating and tally.rows}
-        return sum(unit.number not in begun for unit in in_hand) + bool(self._model and self._model.is_full)
+        unread = sum(unit.rows for unit in in_hand if unit.number not in begun)
+        if self._model is None:
+            return Backlog(unread, unread)
+        return Backlog(unread + self._model.unfinished, unread + self._model.waiting, self._slowdown)
 
     def close(self) -> None:
         self._closed.set()
@@ -190,7 +203,8 @@ class Worker:
     def _report(self) -> None:
         process = uuid.uuid4().hex
         while not self._closed.is_set():
-            self._ledger.report(process, self._model.effort() if self._model else Effort(), dict(self._tallies))
+            effort = self._model.effort() if self._model else Effort()
+            self._slowdown = self._ledger.report(process, effort, dict(self._tallies))
             self._closed.wait(_REPORT_INTERVAL_S)
 
 
