@@ -37,26 +37,26 @@ RESULT_COLUMNS = pa.schema(
 )
 _OF_RESULT = ("prompt_messages", "prompt_options", "error_code", "error_message")
 CANDIDATE_COLUMNS = tuple(name for name in RESULT_COLUMNS.names if name not in _OF_RESULT)
+_FAILURE = dict.fromkeys(CANDIDATE_COLUMNS) | {"index": 0, "finish_reason": "error"}
 
 
 def results_table(results: Sequence[Result], inputs: pa.Array | None = None) -> pa.Table:
     """One row for each candidate or error. `inputs` has one entry for each result, and becomes the column `input`."""
-    owners, rows = [], []
+    owners: list[int] = []
+    rows: list[dict[str, Any]] = []
     for position, result in enumerate(results):
-        shared = {name: _storable(getattr(result, name)) for name in _OF_RESULT}
-        failure = {"id": result.id, "index": 0, "finish_reason": "error"}
         # `vars` leaves a candidate's top tokens as arrays.
-        for row in [failure] if result.error_code else map(vars, result.candidates):
+        for row in [_FAILURE | {"id": result.id}] if result.error_code else map(vars, result.candidates):
             owners.append(position)
-            rows.append(row | shared)
-    table = pa.table(
-        {field.name: _column([row.get(field.name) for row in rows], field.type) for field in RESULT_COLUMNS}
-    )
+            rows.append(row)
+    columns = {name: [row[name] for row in rows] for name in CANDIDATE_COLUMNS}
+    columns |= {name: [_storable(getattr(results[owner], name)) for owner in owners] for name in _OF_RESULT}
+    table = pa.table({field.name: _column(columns[field.name], field.type) for field in RESULT_COLUMNS})
     return table if inputs is None else table.append_column("input", inputs.take(pa.array(owners, pa.int64())))
 
 
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
-    if not any(isinstance(value, np.ndarray) for value in values):
+    if not pa.types.is_list(kind) or np.ndarray not in set(map(type, values)):
         return pa.array(values, kind)
     return pa.chunked_array(
         [_matrix(value) if isinstance(value, np.ndarray) else pa.array([value], kind) for value in values], kind

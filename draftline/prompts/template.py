@@ -45,6 +45,7 @@ class Template:
             keys = [item.arg for item in tree.find_all(nodes.Getitem) if item.node == nodes.Name(_WHOLE_ROW, "load")]
             tree = _Metered().visit(_DotsAreFields().visit(tree))
             self._template = environment.from_string(tree.set_environment(environment))
+            self._template.globals = dict(environment.globals)  # each row copies them, which is slow from a ChainMap
         except jinja2.TemplateSyntaxError as error:
             raise RefusedError(f"{name} is not valid Jinja at line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):

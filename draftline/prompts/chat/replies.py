@@ -70,7 +70,7 @@ class ReplyParser:
         if decoding.strategy == "score":
             return None
         # The grammar of a strict tool leaves an answer free, and holds only the calls.
-        exact = decoding.constrained and (choice == "forced" or decoding.answer_constraint is not None)
+        exact = decoding.constrained if choice == "forced" else decoding.answer_constraint is not None
         anchor, prefix = _NO_ANCHOR, form.opening_of(request.prompt_token_ids)
         reasoning, content, calls = form.reasoning, form.markup, form.calls
         if exact:
@@ -223,9 +223,11 @@ def _with_parts(candidate: Candidate, plan: _ParsePlan | None) -> Candidate:
 def _replace(value: _T, **changes: Any) -> _T:
     """Copies a dataclass with changes.
 
-    `dataclasses.replace` would read the top tokens, which turns their arrays into lists.
+    `dataclasses.replace` would read the top tokens, which turns their arrays into lists, and is several times slower.
     """
-    return type(value)(**vars(value) | changes)
+    copied = object.__new__(type(value))
+    vars(copied).update(vars(value), **changes)
+    return copied
 
 
 def _only_first(spec: Field) -> Field:
