@@ -20,6 +20,7 @@ from draftline.engine.native.drafters.proposal import Draft, Proposal
 from draftline.models.batch import Span
 
 _ADAPTIVE_DRAFTS, _FIXED_DRAFTS = 15, 4
+_SUREST_DRAFT = 0.98
 _HEAD_TRIAL_STEPS = 32  # a head that does not pay is still tried on one row this often, in case the text changes
 
 
@@ -60,18 +61,20 @@ class Speculator:
         self, rows: list[DecodeRow], step_tokens: int, grow: Callable[[Sequence, int], bool]
     ) -> dict[Sequence, list[int]]:
         """Drafts for a step that already holds `step_tokens`. `grow(sequence, length)` tries to reserve cache."""
-        opened = {proposal: row for row in rows if (proposal := self._open(row))}
-        if not opened:
+        if not rows:
             return {}
         price = token_price = 0.0  # what a second, and verifying one more draft, cost in tokens
         if self._cost:
             plain, now, longer = self._cost([len(rows), step_tokens, step_tokens + 2]).tolist()
             price = self._speed_up.value * len(rows) / plain
             token_price = price * (longer - now) / 2
+        is_full = self._config.adaptive and token_price > _SUREST_DRAFT  # then even looking for drafts is a loss
+        drafting = (row for row in rows if not is_full or row.strategy.decoding.prompt_lookup_num_tokens)
+        opened = {proposal: row for row in drafting if (proposal := self._open(row))}
         for proposal, row in opened.items():
             if self._config.method != "mtp" or row.strategy.decoding.prompt_lookup_num_tokens:
                 self._look_up(proposal, token_price)
-        links = self._draft_with_head(opened, token_price, grow) if self._mtp else 0.0
+        links = self._draft_with_head(opened, token_price, grow) if self._mtp and opened else 0.0
         drafts = {}
         for proposal, count in self._admit(list(opened), step_tokens, price, len(rows), links).items():
             strategy, sequence, _ = opened[proposal]

@@ -32,9 +32,9 @@ class PanelMatrix(Matrix, ExpertMatrices):
         for index, weight in enumerate(weights):
             if index == 0:
                 self._outputs, self._inputs = weight.shape
-                self._words = arena.take((count, *packing.panels_shape(format, *weight.shape)))
-            packing.pack(weight, format, self._words[index])
-        self._panels = Panels(self._words.numpy(), format, packing.group_size(format, self._inputs))
+                words = arena.take((count, *packing.panels_shape(format, *weight.shape)))
+            packing.pack(weight, format, words[index])
+        self._panels = Panels(words.numpy(), format, packing.group_size(format, self._inputs))
         self._bias = None if bias is None else bias.float().numpy()
         self._arena = arena
 
@@ -54,7 +54,8 @@ class PanelMatrix(Matrix, ExpertMatrices):
         return torch.from_numpy(out) if residual is None else residual
 
     def rows(self, indices: Tensor) -> Tensor:
-        return packing.unpack_rows(self._words[0], self._panels.format, indices)[:, : self._inputs].contiguous()
+        rows = packing.unpack_rows(self._panels.words[0], self._panels.format, indices.numpy())
+        return torch.from_numpy(np.ascontiguousarray(rows[:, : self._inputs]))
 
     def project_tokens(self, x: Tensor, routing: Routing, norm: Norm) -> Tensor:
         return self._project_grouped(x, _staging(norm, None), routing, routing.tokens.numpy())

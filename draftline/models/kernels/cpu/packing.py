@@ -44,18 +44,23 @@ def pack(weight: Tensor, format: int, words: Tensor) -> None:
         _pack_panels(rows.numpy(), format, group, panels.numpy(), team())
 
 
-def unpack_rows(words: Tensor, format: int, indices: Tensor) -> Tensor:
-    """[indices, inputs and their padding], float32."""
-    panel, column = indices // PANEL, indices % PANEL
+def unpack_rows(words: Ints, format: int, indices: Longs) -> Floats:
+    """[indices, inputs and their padding]. Every draft looks up an embedding, and NumPy is quicker over few rows."""
+    panel, column = np.divmod(indices, PANEL)
     if format == FLOAT32:
-        return words.view(torch.float32)[panel, :, column]
+        return words.view(np.float32)[panel, :, column]
     if format == BFLOAT16:
-        return words[panel, :, column].view(torch.bfloat16).float()
-    halves = words.view(torch.bfloat16)[panel, :, 2 * (column % LANES) + column // LANES].float()
+        return _widened(np.ascontiguousarray(words[panel, :, column]).view(np.uint16))
+    halves = _widened(words.view(np.uint16)[panel, :, 2 * (column % LANES) + column // LANES])
     if format < INT8:
         return halves
-    values = words[:, :, LANES:].unflatten(2, (-1, PANEL))[panel, :, :, column].contiguous().view(torch.uint8)
-    return hadamard(((values.float() - 128) * halves[:, :, None]).flatten(1))
+    quads = words[:, :, LANES:].reshape(*words.shape[:2], -1, PANEL)[panel, :, :, column]
+    values = (np.ascontiguousarray(quads).view(np.uint8).astype(np.float32) - 128) * halves[:, :, None]
+    return hadamard(torch.from_numpy(values).flatten(1)).numpy()
+
+
+def _widened(bfloat16s: np.ndarray) -> Floats:
+    return (bfloat16s.astype(np.uint32) << 16).view(np.float32)
 
 
 @kernel()
